@@ -1,0 +1,7 @@
+from orchestrator.workflow import RULES
+
+
+include: RULES
+
+
+workflow.default_target = "all"

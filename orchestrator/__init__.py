@@ -1,0 +1,1 @@
+"""Kaldi-style speech recognition recipes that keep a few GPUs busy."""

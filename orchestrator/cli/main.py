@@ -1,0 +1,44 @@
+"""Finds the subcommand and imports only that one, so that each starts quickly."""
+
+import importlib
+import sys
+
+from orchestrator.console import say
+from orchestrator.errors import KorchError, explain
+
+# Each is a module of this package, with `main(arguments: list[str]) -> int`.
+COMMANDS = {
+    "init": "make a working directory with the Snakefile, conf/ and recipes/",
+    "run": "run a command as Kaldi's run.pl does, giving each job its own GPU",
+    "gpus": "show each GPU, who holds it and who waits for it",
+}
+
+
+def main() -> int:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return 0
+    if command == "--version":
+        from importlib.metadata import version
+
+        print("korch", version("kaldi-orchestrator"))
+        return 0
+    if command not in COMMANDS:
+        say(f"error: there is no command {command!r}\n\n{_usage()}")
+        return 2
+    try:
+        return int(importlib.import_module(f"orchestrator.cli.{command}").main(arguments))
+    except (KorchError, OSError) as error:
+        say(f"error: {explain(error)}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<6} {summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: korch COMMAND [--help] ...\n\n{rows}\n\n"
+        "To train, run `snakemake --cores 64 --resources gpu=2` in a working directory."
+    )

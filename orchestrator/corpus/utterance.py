@@ -1,0 +1,27 @@
+"""What every reader and every recipe produces."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    id: str
+    speaker: str
+    words: tuple[str, ...]
+    audio: str | None = None
+    """A file, or a shell command that ends in `|`, as in `wav.scp`."""
+    segment: tuple[float, float] | None = None
+    """Start and end within the audio, in seconds. An end of -1 is the end of the audio."""
+    features: str | None = None
+    """Where ready-made features are, as in `feats.scp`. They are used in place of the audio."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[Utterance]
+    dev: list[Utterance] | None = None
+    """Without one, training speakers are held out."""
+    tests: dict[str, list[Utterance]] = field(default_factory=dict)
+    lexicon: Path | None = None
+    lm: Path | None = None

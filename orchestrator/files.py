@@ -1,0 +1,69 @@
+"""Files that appear whole or not at all, and carry the version of their format."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from orchestrator.errors import DamagedFileError, KorchError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write under a temporary name and rename. A `durable` file also survives a power loss."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        partial.replace(path)
+        if durable:
+            sync_directory(path.parent)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_writer(path) as stream:
+        stream.write(text.encode(errors="surrogateescape"))
+
+
+def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps({"format_version": version, **fields}, indent=1) + "\n")
+
+
+def read_record(path: Path, version: int) -> dict[str, Any]:
+    """The fields that `write_record` stored, in a format no newer than `version`."""
+    try:
+        fields: dict[str, Any] = json.loads(path.read_bytes())
+        found = int(fields.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedFileError(path, "it is cut short or overwritten") from None
+    check_version(path, found, version)
+    return fields
+
+
+def check_version(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise KorchError(
+            f"{path} has format version {found}, and this korch reads up to {known}. Upgrade korch."
+        )
