@@ -1,0 +1,60 @@
+"""Pronunciation dictionaries: Kaldi's `lexicon.txt` and `lexiconp.txt`, and CMU's."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.corpus.lines import read_lines
+from orchestrator.errors import InputError
+
+_COMMENT_MARKS = (";;", "##", "# ")
+_VARIANT_NUMBER = re.compile(r"(?<=.)\(\d+\)$")
+# A whole number is not enough to tell a probability, since phones may be numbered.
+_FRACTION = re.compile(r"\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE]-\d+")
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    pronunciations: dict[str, list[tuple[str, ...]]]
+    """In the file's order. Training uses the first."""
+
+    @property
+    def units(self) -> list[str]:
+        """Sorted. Column 0 of the network is blank, and column k is `units[k - 1]`."""
+        return sorted({unit for variants in self.pronunciations.values() for v in variants for unit in v})
+
+
+def read_lexicon(path: Path) -> Lexicon:
+    entries = [
+        (number, _fields(line))
+        for number, line in read_lines(path)
+        if not f"{line} ".startswith(_COMMENT_MARKS)
+    ]
+    if not entries:
+        raise InputError(path, None, "the lexicon is empty. Write a word and its phones on each line.")
+    second_column = {fields[1] for _, fields in entries if len(fields) > 1}
+    has_probabilities = second_column == {"1"} or any(map(_FRACTION.fullmatch, second_column))
+
+    pronunciations: dict[str, list[tuple[str, ...]]] = {}
+    for number, (word, *phones) in entries:
+        while has_probabilities and phones and (phones[0] == "1" or _FRACTION.fullmatch(phones[0])):
+            del phones[0]
+        if not phones:
+            raise InputError(
+                path,
+                number,
+                f"{word[:60]!r} has no phones. Write them after the word, with spaces between, "
+                "or remove the line.",
+            )
+        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", word) if word[-1] == ")" else word, [])
+        if tuple(phones) not in variants:
+            variants.append(tuple(phones))
+    return Lexicon(pronunciations)
+
+
+def _fields(line: str) -> list[str]:
+    fields = line.split()
+    # cmudict ends some entries with `# remark`, but a word that is spelled out may have a # of its own.
+    if "#" in fields and "#" not in fields[0]:
+        return fields[: fields.index("#")]
+    return fields

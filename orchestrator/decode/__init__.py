@@ -1,0 +1,1 @@
+"""Decoding graphs, the search through them, and scoring."""

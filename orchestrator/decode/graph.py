@@ -1,0 +1,162 @@
+"""The decoding graph: the CTC topology T, composed with the lexicon L and the grammar G."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import kaldifst
+
+from orchestrator.console import warn
+from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, check_arpa
+from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.decode.grammar import grammar_fst
+from orchestrator.decode.symbols import (
+    EPSILON,
+    GRAPH_FILE,
+    TOKENS_FILE,
+    WORDS_FILE,
+    token_symbols,
+    word_start_label,
+    write_symbols,
+)
+from orchestrator.errors import InputError, KorchError
+from orchestrator.files import atomic_writer
+
+# In nats, for each place by which a word trails its most frequent homophone.
+HOMOPHONE_TIE_COST = 2e-4
+# OpenFst's default, 1/1024, would round the tie cost away.
+_WEIGHT_QUANTUM = 2**-17
+_BLANK = 1
+_WORDS_SHOWN = 10
+
+_Homophones = dict[tuple[int, ...], list[int]]
+"""The labels of the words that each sequence of token labels spells, the most frequent first."""
+
+
+def build_graph(
+    lexicon: Lexicon, lm: Path, directory: Path, word_counts: Mapping[str, int] | None = None
+) -> list[Path]:
+    """Write the graph and its symbol tables. `word_counts`, of the training text, settles homophone ties."""
+    vocabulary = check_arpa(lm)
+    words = shared_words(lexicon, lm, vocabulary)
+    _warn_of_unpronounced(lexicon, lm, vocabulary)
+    word_labels = {word: label for label, word in enumerate(words, 1)}
+    backoff_word = len(words) + 1
+    column_names = ["<blk>", *lexicon.units]
+    tokens = token_symbols(column_names)
+
+    homophones = _homophones(lexicon, word_labels, word_counts or {})
+    # The first stands for backoff, and the others end words that their tokens do not identify.
+    disambiguators = range(len(tokens) + 1, len(tokens) + 2 + max(map(len, homophones.values())))
+    graph = _compose(
+        _lexicon_fst(homophones, disambiguators, backoff_word), grammar_fst(lm, word_labels, backoff_word)
+    )
+    kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
+    kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
+    graph = _compose(_ctc_topology(len(column_names), disambiguators), graph)
+
+    write_symbols(directory / WORDS_FILE, words)
+    write_symbols(directory / TOKENS_FILE, tokens)
+    _write_fst(directory / GRAPH_FILE, graph)
+    return [directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE)]
+
+
+def shared_words(lexicon: Lexicon, lm: Path, vocabulary: set[str]) -> list[str]:
+    """The words that can be recognised, sorted. It is an error if there are none."""
+    words = sorted(lexicon.pronunciations.keys() & (vocabulary - {SENTENCE_START, SENTENCE_END}))
+    # Sharing only <unk> is no better than sharing nothing.
+    if not all(map(_is_marker, words)):
+        return words
+    in_lexicon = {word.casefold(): word for word in lexicon.pronunciations}
+    for word in sorted(vocabulary):
+        if not _is_marker(word) and (other_case := in_lexicon.get(word.casefold())):
+            fix = f"It has {word!r} where the lexicon has {other_case!r}: use the same case in both."
+            break
+    else:
+        fix = "Give a lexicon and a language model for the same words."
+    raise InputError(lm, None, f"none of its words is in the lexicon. {fix}")
+
+
+def _is_marker(word: str) -> bool:
+    return word[0] + word[-1] in ("<>", "[]") or word.lower() in ("-pau-", "!sil")
+
+
+def _warn_of_unpronounced(lexicon: Lexicon, lm: Path, vocabulary: set[str]) -> None:
+    missing = sorted(word for word in vocabulary - lexicon.pronunciations.keys() if not _is_marker(word))
+    if missing:
+        shown = " ".join(missing[:_WORDS_SHOWN]) + (" ..." if len(missing) > _WORDS_SHOWN else "")
+        warn(f"{lm}: the lexicon lacks {len(missing):,} of its words, which cannot be recognised: {shown}")
+
+
+def _homophones(lexicon: Lexicon, word_labels: Mapping[str, int], counts: Mapping[str, int]) -> _Homophones:
+    unit_labels = {unit: label for label, unit in enumerate(lexicon.units, _BLANK + 1)}
+    columns = len(unit_labels) + 1
+    homophones: _Homophones = defaultdict(list)
+    for word in sorted(word_labels, key=lambda word: (-counts.get(word, 0), word)):
+        for pronunciation in lexicon.pronunciations[word]:
+            first, *rest = (unit_labels[unit] for unit in pronunciation)
+            homophones[(word_start_label(first, columns), *rest)].append(word_labels[word])
+    return homophones
+
+
+def _lexicon_fst(
+    homophones: _Homophones, disambiguators: Sequence[int], backoff_word: int
+) -> kaldifst.StdVectorFst:
+    fst = kaldifst.StdVectorFst()
+    between_words = fst.start = fst.add_state()
+    fst.set_final(between_words, 0.0)
+    fst.add_arc(between_words, kaldifst.StdArc(disambiguators[0], backoff_word, 0.0, between_words))
+    prefixes = {tokens[:length] for tokens in homophones for length in range(1, len(tokens))}
+    for tokens, words in homophones.items():
+        ambiguous = len(words) > 1 or tokens in prefixes
+        for rank, word in enumerate(words):
+            labels = (*tokens, disambiguators[rank + 1]) if ambiguous else tokens
+            state, output, cost = between_words, word, rank * HOMOPHONE_TIE_COST
+            for position, label in enumerate(labels, 1):
+                following = between_words if position == len(labels) else fst.add_state()
+                fst.add_arc(state, kaldifst.StdArc(label, output, cost, following))
+                state, output, cost = following, EPSILON, 0.0
+    return fst
+
+
+def _ctc_topology(columns: int, disambiguators: Sequence[int]) -> kaldifst.StdVectorFst:
+    """Its state is the label of the last frame: the same label again continues a token and begins none.
+
+    T has an arc for each pair of units, but composition keeps only those that LG can follow.
+    """
+    fst = kaldifst.StdVectorFst()
+    states = {label: fst.add_state() for label in range(_BLANK, columns + 1)}
+    fst.start = states[_BLANK]
+    beginnings = [
+        (unit, kaldifst.StdArc(label, label, 0.0, state))
+        for unit, state in states.items()
+        if unit != _BLANK
+        for label in (unit, word_start_label(unit, columns))
+    ]
+    for last, state in states.items():
+        fst.set_final(state, 0.0)
+        for label in sorted({_BLANK, last}):
+            fst.add_arc(state, kaldifst.StdArc(label, EPSILON, 0.0, states[label]))
+        for unit, arc in beginnings:
+            if unit != last:
+                fst.add_arc(state, arc)
+        for disambiguator in disambiguators:
+            fst.add_arc(state, kaldifst.StdArc(EPSILON, disambiguator, 0.0, state))
+    return fst
+
+
+def _compose(left: kaldifst.StdVectorFst, right: kaldifst.StdVectorFst) -> kaldifst.StdVectorFst:
+    kaldifst.arcsort(left, sort_type="olabel")
+    kaldifst.arcsort(right, sort_type="ilabel")
+    return kaldifst.compose(left, right)
+
+
+def _write_fst(path: Path, fst: kaldifst.StdVectorFst) -> None:
+    # OpenFst writes only to a file that it opens itself, and does not say why a write failed.
+    with tempfile.NamedTemporaryFile(prefix="korch-") as scratch:
+        if not kaldifst.StdConstFst(fst).write(scratch.name):
+            raise KorchError(f"cannot write {scratch.name}. Free some space there, or set TMPDIR.")
+        with atomic_writer(path) as stream:
+            shutil.copyfileobj(scratch, stream)
