@@ -1,0 +1,78 @@
+"""Where audio and features come from: files named in a list, and the files inside a pipe."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+
+_SHELL_WORD = re.compile(r"""(?:[^\s'"\\|;&<>()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""")
+_QUOTING = re.compile(r"""['"\\]""")
+_CACHED_NAMES = 4096
+
+
+class FileFinder:
+    """Makes the names in a list absolute, by trying the working directory and then each of `folders`."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._folders = list(dict.fromkeys([os.getcwd(), *map(os.path.realpath, folders)]))
+        # Archives and programs recur on line after line.
+        self.find = lru_cache(_CACHED_NAMES)(self._find)
+
+    def require(self, name: str) -> str:
+        """Raises ValueError, with the cause and the fix."""
+        if found := self.find(name):
+            return found
+        if not name:
+            raise ValueError("the file name is missing. Write it after the id.")
+        if os.path.isabs(name):
+            raise ValueError(f"there is no file {name}. Correct the path.")
+        raise ValueError(f"there is no file {name} under {' or '.join(self._folders)}. Correct the path.")
+
+    def anchor_pipe(self, command: str) -> str:
+        """The same command with its files named absolutely, so that it runs from any directory."""
+
+        def anchor(word: re.Match[str]) -> str:
+            name = _file_name_in(word[0])
+            found = self.find(name) if name and not os.path.isabs(name) else None
+            return shlex.quote(found) if found else word[0]
+
+        return _SHELL_WORD.sub(anchor, command)
+
+    def _find(self, name: str) -> str | None:
+        if found := self._find_exactly(name):
+            return found
+        # As a shell or Windows would have it written.
+        unquoted = name[1:-1] if name[:1] in ("'", '"') and name[-1] == name[0] else name
+        respelt = os.path.expanduser(unquoted).replace("\\", "/")
+        return self._find_exactly(respelt) if respelt != name else None
+
+    def _find_exactly(self, name: str) -> str | None:
+        if os.path.isabs(name):
+            return name if os.path.isfile(name) else None
+        for folder in self._folders:
+            if os.path.isfile(path := os.path.join(folder, name)):
+                # `..` after a link, such as Kaldi's `data/`, cannot be removed by spelling alone.
+                return os.path.realpath(path) if ".." in name else os.path.normpath(path)
+        return None
+
+
+def is_pipe(audio: str) -> bool:
+    return audio.endswith("|")
+
+
+def audio_files(audio: str) -> list[Path]:
+    """The file itself, or the existing files that a pipe names."""
+    if not is_pipe(audio):
+        return [Path(audio)]
+    names = dict.fromkeys(map(_file_name_in, _SHELL_WORD.findall(audio)))
+    return [Path(name).absolute() for name in names if name and os.path.isfile(name)]
+
+
+def _file_name_in(word: str) -> str | None:
+    # A bare word such as `wav` is an argument, even if a file has that name.
+    if "." not in word and "/" not in word:
+        return None
+    name = shlex.split(word)[0] if _QUOTING.search(word) else word
+    return None if name.startswith(("-", "/dev/", "/proc/")) else name

@@ -1,0 +1,1 @@
+"""Features: computed once in shards, stored as Kaldi archives, and read back through an index."""

@@ -1,0 +1,206 @@
+"""Feature options, from files such as Kaldi's `conf/mfcc.conf`. Only the standard library is imported."""
+
+import difflib
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.corpus.lines import read_lines
+from orchestrator.errors import InputError
+
+Kind = Literal["fbank", "mfcc"]
+Setting = bool | int | float | str
+
+_COMMON_DEFAULTS: dict[str, Setting] = {
+    "blackman-coeff": 0.42,
+    "channel": -1,
+    "dither": 1.0,
+    "energy-floor": 0.0,
+    "frame-length": 25.0,
+    "frame-shift": 10.0,
+    "high-freq": 0.0,
+    "htk-compat": False,
+    "low-freq": 20.0,
+    "num-mel-bins": 23,
+    "preemphasis-coefficient": 0.97,
+    "raw-energy": True,
+    "remove-dc-offset": True,
+    "round-to-power-of-two": True,
+    "sample-frequency": 16000.0,
+    "snip-edges": True,
+    "window-type": "povey",
+}
+DEFAULTS: dict[Kind, dict[str, Setting]] = {
+    "fbank": {**_COMMON_DEFAULTS, "use-energy": False, "use-log-fbank": True, "use-power": True},
+    "mfcc": {**_COMMON_DEFAULTS, "use-energy": True, "cepstral-lifter": 22.0, "num-ceps": 13},
+}
+# Kaldi's options that change no feature here: audio is always resampled, and never warped.
+_WITHOUT_EFFECT: dict[str, Setting] = {
+    "allow-downsample": False,
+    "allow-upsample": False,
+    "debug-mel": False,
+    "max-feature-vectors": -1,
+    "print-args": True,
+    "verbose": 0,
+    "vtln-high": -500.0,
+    "vtln-low": 100.0,
+}
+# Kaldi's options that are accepted at their default only.
+_UNSUPPORTED: dict[str, Setting] = {
+    "min-duration": 0.0,
+    "output-format": "kaldi",
+    "subtract-mean": False,
+    "utt2spk": "",
+    "vtln-map": "",
+    "vtln-warp": 1.0,
+    "write-utt2dur": "",
+}
+_RANGES = {
+    "blackman-coeff": (0, 1),
+    "cepstral-lifter": (0, 1000),
+    "channel": (-1, 1023),
+    "dither": (0, 32768),
+    "energy-floor": (0, 1e30),
+    "frame-length": (1, 1000),
+    "frame-shift": (1, 1000),
+    "low-freq": (0, 192_000),
+    "num-ceps": (1, 1024),
+    "num-mel-bins": (3, 1024),
+    "preemphasis-coefficient": (0, 1),
+    "sample-frequency": (2000, 384_000),
+}
+_WINDOWS = ("blackman", "hamming", "hanning", "povey", "rectangular", "sine")
+_BOOLEANS = {"": True, "true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_OPTION = re.compile(r"--([^\s=]+)(?:\s*=\s*(\S*))?")
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    kind: Kind
+    settings: dict[str, Setting] = field(default_factory=dict)
+    """Only what differs from Kaldi's defaults, so two files that mean the same compare equal."""
+
+    def __getitem__(self, name: str) -> Setting:
+        return self.settings.get(name, DEFAULTS[self.kind][name])
+
+    @property
+    def dim(self) -> int:
+        if self.kind == "mfcc":
+            return int(self["num-ceps"])
+        return int(self["num-mel-bins"]) + bool(self["use-energy"])
+
+    @property
+    def sample_rate(self) -> float:
+        return float(self["sample-frequency"])
+
+    @property
+    def frame_shift_seconds(self) -> float:
+        return float(self["frame-shift"]) / 1000
+
+
+def read_feature_config(kind: Kind, path: Path) -> FeatureConfig:
+    """As in Kaldi, `#` starts a comment, `_` stands for `-`, and the last value of an option counts."""
+    values: dict[str, Setting] = {}
+    line_numbers: dict[str, int] = {}
+    for number, line in read_lines(path):
+        if option := line.partition("#")[0].strip():
+            try:
+                name, value = _parse_option(kind, option)
+            except ValueError as error:
+                raise InputError(path, number, str(error)) from None
+            values[name], line_numbers[name] = value, number
+    defaults = DEFAULTS[kind]
+    config = FeatureConfig(
+        kind, {name: value for name, value in sorted(values.items()) if defaults.get(name, value) != value}
+    )
+    if conflict := _find_conflict(config):
+        names, problem = conflict
+        raise InputError(path, next((line_numbers[name] for name in names if name in values), None), problem)
+    return config
+
+
+def _parse_option(kind: Kind, option: str) -> tuple[str, Setting]:
+    match = _OPTION.fullmatch(option)
+    if match is None:
+        raise ValueError(f"expected one `--name=value` on the line, not `{option}`.")
+    name = match[1].lower().replace("_", "-")
+    known = DEFAULTS[kind] | _WITHOUT_EFFECT | _UNSUPPORTED
+    if name not in known:
+        for other, defaults in DEFAULTS.items():
+            if name in defaults:
+                raise ValueError(f"--{name} is an option of {other}, not {kind}. Remove it, or use {other}.")
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown option --{name}. Did you mean --{nearest}?")
+    value = _parse_value(name, match[2] or "", known[name])
+    if _UNSUPPORTED.get(name, value) != value:
+        raise ValueError(f"--{name} is not supported. Remove it, or give features from Kaldi in a feats.scp.")
+    if name == "window-type" and value not in _WINDOWS:
+        raise ValueError(f"there is no window `{value}`. Use one of {', '.join(_WINDOWS)}.")
+    return name, value
+
+
+def _parse_value(name: str, text: str, default: Setting) -> Setting:
+    if isinstance(default, str):
+        return text
+    if isinstance(default, bool):
+        if text.lower() not in _BOOLEANS:
+            raise ValueError(f"--{name} must be true or false, not `{text}`.")
+        return _BOOLEANS[text.lower()]
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    whole = isinstance(default, int)
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        expected = "a whole number" if whole else "a number"
+        raise ValueError(f"--{name} must be {expected}, such as {default:g}, not `{text}`.")
+    low, high = _RANGES.get(name, (-math.inf, math.inf))
+    if not low <= number <= high:
+        raise ValueError(f"--{name} must be from {low:g} to {high:g}, not {text}.")
+    return int(number) if whole else number
+
+
+def _find_conflict(config: FeatureConfig) -> tuple[list[str], str] | None:
+    """Options that do not fit together, likeliest culprit first. The C++ library would abort on them."""
+    bins = int(config["num-mel-bins"])
+    if config.kind == "mfcc" and config.dim > bins:
+        problem = f"--num-ceps ({config.dim}) exceeds --num-mel-bins ({bins}). Lower it, or add bins."
+        return ["num-ceps", "num-mel-bins"], problem
+
+    nyquist = config.sample_rate / 2
+    low, high = float(config["low-freq"]), float(config["high-freq"])
+    if high <= 0:
+        high += nyquist
+    if not low < high <= nyquist:
+        return ["high-freq", "low-freq", "sample-frequency"], (
+            f"the mel bins would run from {low:g} to {high:g} Hz. Keep --low-freq below --high-freq, "
+            f"and that at most {nyquist:g}, half of --sample-frequency."
+        )
+
+    fft_size = int(config.sample_rate * float(config["frame-length"]) / 1000)
+    if config["round-to-power-of-two"]:
+        fft_size = 1 << (fft_size - 1).bit_length()
+    elif fft_size % 2:
+        return ["round-to-power-of-two"], (
+            f"a frame has {fft_size} samples, and the FFT needs an even number. "
+            "Change --frame-length, or remove --round-to-power-of-two=false."
+        )
+    if _has_empty_bin(bins, low, high, config.sample_rate / fft_size):
+        return ["num-mel-bins", "frame-length", "high-freq", "low-freq", "sample-frequency"], (
+            f"{bins} mel bins from {low:g} to {high:g} Hz leave a bin with no frequency of the FFT in it. "
+            "Lower --num-mel-bins, or raise --frame-length."
+        )
+    return None
+
+
+def _has_empty_bin(bins: int, low: float, high: float, fft_spacing: float) -> bool:
+    mel_low, mel_high = math.log1p(low / 700), math.log1p(high / 700)
+    edges = [700 * math.expm1(mel_low + (mel_high - mel_low) * i / (bins + 1)) for i in range(bins + 2)]
+    # In Hz. The library works in single precision, where a frequency this near an edge may fall outside.
+    margin = 0.01
+    return any(
+        math.ceil((left + margin) / fft_spacing) * fft_spacing > right - margin
+        for left, right in zip(edges, edges[2:], strict=False)
+    )

@@ -1,0 +1,152 @@
+"""One shard of a set's features: an archive and its index."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from orchestrator.corpus.audio import AudioReader, estimate_seconds
+from orchestrator.corpus.utterance import Utterance
+from orchestrator.errors import InputError
+from orchestrator.features import layout
+from orchestrator.features.compute import FeatureComputer
+from orchestrator.features.config import FeatureConfig
+from orchestrator.features.index import ENTRY, ShardIndex
+from orchestrator.files import atomic_writer
+from orchestrator.kaldi.location import MatrixLocation
+from orchestrator.kaldi.matrix import (
+    Matrix,
+    MatrixError,
+    decode_matrix,
+    encode_matrix,
+    read_encoded,
+    select_part,
+    write_entry,
+)
+
+_ESTIMATE_SAMPLE = 200
+# An utterance's key and header in the archive, and its lines in the indexes and tables.
+_BOOKKEEPING_BYTES = 500
+_FLOAT_BYTES = 4
+
+
+class _Stored(NamedTuple):
+    utterance: Utterance
+    prefix: str
+    location: MatrixLocation
+    encoded: bytes
+    matrix: Matrix
+
+
+def write_shard(
+    utterances: Sequence[Utterance],
+    config: FeatureConfig,
+    speeds: Sequence[float],
+    directory: Path,
+    shard: int,
+) -> list[Path]:
+    """Compute the features at each speed, or index ready-made ones where they are. Returns the files."""
+    archive, index = directory / layout.shard_archive(shard), directory / layout.shard_index(shard)
+    with atomic_writer(archive) as stream:
+        contents = _build_index(_store(utterances, config, speeds, stream, archive.name))
+    contents.write(index)
+    return [archive, index]
+
+
+def estimate_bytes(utterances: Sequence[Utterance], config: FeatureConfig, speeds: Sequence[float]) -> int:
+    """The size of all shards together, from the headers of a sample of the audio."""
+    from_audio = [each for each in utterances if not each.features]
+    copies = len(from_audio) * len(speeds) + len(utterances) - len(from_audio)
+    frame_bytes = config.dim * _FLOAT_BYTES
+    sample = from_audio[:: max(len(from_audio) // _ESTIMATE_SAMPLE, 1)]
+    seconds = sum(map(estimate_seconds, sample)) * len(from_audio) / max(len(sample), 1)
+    frames = sum(seconds / speed for speed in speeds) / config.frame_shift_seconds
+    return round(frames * frame_bytes + copies * (_BOOKKEEPING_BYTES + 2 * frame_bytes))
+
+
+def speed_prefix(speed: float) -> str:
+    """As Kaldi's perturb_data_dir_speed_3way.sh names utterances and speakers."""
+    return "" if speed == 1 else f"sp{float(speed)}-"
+
+
+def _store(
+    utterances: Sequence[Utterance],
+    config: FeatureConfig,
+    speeds: Sequence[float],
+    stream: BinaryIO,
+    name: str,
+) -> Iterator[_Stored]:
+    channel = int(config["channel"])
+    reader = AudioReader(channel if channel >= 0 else None)
+    computer = FeatureComputer(config)
+    # The segments of a recording go together, so that its pipe runs once.
+    for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.id)):
+        if utterance.features:
+            yield _read_ready_made(utterance, MatrixLocation.parse(utterance.features))
+            continue
+        audio = reader.read(utterance)
+        for speed in dict.fromkeys(speeds):
+            prefix = speed_prefix(speed)
+            matrix = computer.compute(audio.resampled(config.sample_rate, speed), prefix + utterance.id)
+            encoded = encode_matrix(matrix)
+            offset = write_entry(stream, prefix + utterance.id, encoded)
+            yield _Stored(utterance, prefix, MatrixLocation(name, offset), encoded, matrix)
+
+
+def _read_ready_made(utterance: Utterance, location: MatrixLocation) -> _Stored:
+    path = Path(location.path).absolute()
+    try:
+        with path.open("rb") as stream:
+            stream.seek(location.offset)
+            encoded = read_encoded(stream)
+        matrix = select_part(decode_matrix(encoded), location.part)
+    except (MatrixError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(
+            path,
+            None,
+            f"utterance {utterance.id}, at byte {location.offset}: {cause}. "
+            "Make the features again, or remove feats.scp to compute them from the audio.",
+        ) from None
+    return _Stored(utterance, "", location._replace(path=str(path)), encoded, matrix)
+
+
+def _build_index(stored: Iterator[_Stored]) -> ShardIndex:
+    ids, source_ids, speakers, locations, entries = [], [], [], [], []
+    moments = {}
+    dim = 0
+    for row, (utterance, prefix, location, encoded, matrix) in enumerate(stored):
+        ids.append(prefix + utterance.id)
+        source_ids.append(utterance.id)
+        speakers.append(prefix + utterance.speaker)
+        locations.append(location)
+        entries.append((location.offset, len(encoded), xxhash.xxh3_64_intdigest(encoded), len(matrix)))
+        dim = dim or matrix.shape[1]
+        if len(matrix):
+            _check_values(utterance, matrix, dim)
+            moments[row] = matrix.mean(axis=0, dtype=np.float64), matrix.var(axis=0, dtype=np.float64)
+    means, variances = np.zeros((2, len(ids), dim), np.float32)
+    for row, (mean, variance) in moments.items():
+        means[row], variances[row] = mean, variance
+    return ShardIndex(
+        ids=ids,
+        source_ids=source_ids,
+        archives=[location.path for location in locations],
+        parts=[location.part for location in locations],
+        entries=np.array(entries, ENTRY),
+        speakers=speakers,
+        means=means,
+        variances=variances,
+    )
+
+
+def _check_values(utterance: Utterance, matrix: Matrix, dim: int) -> None:
+    if matrix.shape[1] != dim:
+        problem = f"has features of dimension {matrix.shape[1]}, and others have {dim}. Make them all alike."
+    elif not np.isfinite(matrix).all():
+        problem = "has NaN or infinity in its features. Make them again, or remove the utterance."
+    else:
+        return
+    raise InputError(utterance.features or utterance.audio or "", None, f"utterance {utterance.id} {problem}")

@@ -1,0 +1,52 @@
+"""`feats.scp` and `cmvn.scp`, which are there for Kaldi's programs.
+
+Kaldi needs absolute paths in them, so they are the only files that go wrong when an experiment moves.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import DamagedFileError
+from orchestrator.features import layout
+from orchestrator.kaldi.location import MatrixLocation
+from orchestrator.kaldi.table import write_table
+
+if TYPE_CHECKING:
+    from orchestrator.features.index import SetIndex
+
+
+def write_scp_files(directory: Path, index: "SetIndex") -> None:
+    directory = directory.resolve()
+    # `relocate` judges both files by cmvn.scp, so that one goes first and comes back last.
+    (directory / "cmvn.scp").unlink(missing_ok=True)
+    paths = {archive: str(directory / archive) for archive in set(index.archives)}
+    features = map(
+        MatrixLocation, map(paths.__getitem__, index.archives), index.entries["offset"], index.parts
+    )
+    write_table(directory / "feats.scp", zip(index.ids, features, strict=True))
+    stats = (MatrixLocation(str(directory / layout.CMVN_ARCHIVE), offset) for offset in index.cmvn_offsets)
+    write_table(directory / "cmvn.scp", zip(index.speakers, stats, strict=True))
+
+
+def relocate(directory: Path) -> None:
+    """Write the `.scp` files again if the directory has moved. It costs one line's reading if it has not."""
+    if not (directory / layout.INDEX).exists() or _points_at_itself(directory):
+        return
+    # Imported late: this runs at every start of the workflow, and numpy is slow to load.
+    from orchestrator.features.index import SetIndex
+
+    # Whatever needs a damaged index reports it, and making it again also writes these files.
+    with suppress(DamagedFileError):
+        write_scp_files(directory, SetIndex.read(directory / layout.INDEX))
+
+
+def _points_at_itself(directory: Path) -> bool:
+    try:
+        with (directory / "cmvn.scp").open("rb") as stream:
+            archive = stream.readline().partition(b" ")[2].rpartition(b":")[0]
+    except FileNotFoundError:
+        return False
+    expected = os.fsencode(directory.resolve() / layout.CMVN_ARCHIVE)
+    return archive == expected and (directory / "feats.scp").exists()

@@ -1,0 +1,1 @@
+"""Kaldi's file formats. This package is the only importer of kaldiio."""

@@ -1,0 +1,177 @@
+"""Matrices in Kaldi archives.
+
+kaldiio's own loaders are never called: they unpickle an entry that starts with `PKL`, run file names as
+commands, miss some cuts and fail under `python -O`. An entry's header and size are checked here, and
+kaldiio only writes matrices and unpacks compressed ones.
+"""
+
+import io
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from kaldiio.compression_header import GlobalHeader, PerColHeader
+from kaldiio.matio import write_array
+from numpy.typing import NDArray
+
+from orchestrator.errors import InputError
+from orchestrator.kaldi.location import slices_of
+
+Matrix = NDArray[np.floating]
+
+_BINARY = b"\0B"
+_PLAIN_SHAPE = struct.Struct("<xixi")
+_COMPRESSED_SHAPE = struct.Struct("<8xii")
+_VALUE_TYPES = {
+    b"FM": np.dtype("<f4"),
+    b"DM": np.dtype("<f8"),
+    b"CM": np.dtype("u1"),
+    b"CM2": np.dtype("<u2"),
+    b"CM3": np.dtype("u1"),
+}
+_COLUMN_HEADER_BYTES = 8
+_LONGEST_HEADER_BYTES = len(_BINARY + b"CM2 ") + _COMPRESSED_SHAPE.size
+_LONGEST_KEY_BYTES = 4096
+# Segment times are rounded, so Kaldi lets a range end this far past the last row.
+_ROW_OVERSHOOT = 3
+
+
+class MatrixError(ValueError):
+    """The bytes are not a whole Kaldi matrix. Callers know whose file it is, and so what to advise."""
+
+
+class _Header(NamedTuple):
+    kind: bytes
+    rows: int
+    columns: int
+    values_start: int
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.values_start + self.rows * self.columns * _VALUE_TYPES[self.kind].itemsize
+
+
+def encode_matrix(matrix: Matrix) -> bytes:
+    stream = io.BytesIO()
+    # Kaldi refuses a matrix that has columns but no rows.
+    write_array(stream, matrix if matrix.size else matrix.reshape(0, 0))
+    return stream.getvalue()
+
+
+def write_entry(stream: BinaryIO, key: str, encoded: bytes) -> int:
+    """Append a matrix to an archive, and return the offset that an `.scp` file gives for it."""
+    stream.write(f"{key} ".encode())
+    offset = stream.tell()
+    stream.write(encoded)
+    return offset
+
+
+def read_encoded(stream: BinaryIO) -> bytes:
+    """The bytes of the matrix that starts at the file's position."""
+    start = stream.tell()
+    head = stream.read(_LONGEST_HEADER_BYTES)
+    stream.seek(start)
+    if head.lstrip().startswith(b"["):
+        return _read_encoded_text(stream)
+    size = _parse_header(head).entry_bytes
+    # Checked before reading, because a corrupt header can ask for more than the machine's memory.
+    if start + size > os.fstat(stream.fileno()).st_size:
+        raise MatrixError("the file ends inside the matrix")
+    return stream.read(size)
+
+
+def decode_matrix(encoded: bytes) -> Matrix:
+    """The matrix in what `read_encoded` returned. It may be a read-only view of those bytes."""
+    if not encoded.startswith(_BINARY):
+        return _decode_text(encoded)
+    header = _parse_header(encoded)
+    if len(encoded) != header.entry_bytes:
+        raise MatrixError("the matrix does not have the size that its header gives")
+    values = np.frombuffer(encoded, _VALUE_TYPES[header.kind], offset=header.values_start)
+    if header.kind in (b"FM", b"DM"):
+        return values.reshape(header.rows, header.columns)
+    stream = io.BytesIO(encoded)
+    stream.seek(len(_BINARY + header.kind) + 1)
+    scale = GlobalHeader.read(stream, header.kind.decode())
+    matrix: Matrix
+    if header.kind == b"CM":
+        matrix = PerColHeader.read(stream, scale).char_to_float(values.reshape(header.columns, header.rows)).T
+    else:
+        matrix = scale.uint_to_float(values.reshape(header.rows, header.columns))
+    return matrix
+
+
+def select_part(matrix: Matrix, part: str) -> Matrix:
+    """The rows and columns that a `MatrixLocation.part` names."""
+    if not part:
+        return matrix
+    rows, columns = slices_of(part)
+    height, width = matrix.shape
+    if (
+        (rows.start or 0) >= height
+        or (rows.stop or 0) > height + _ROW_OVERSHOOT
+        or (columns.stop or 0) > width
+    ):
+        raise MatrixError(f"the range [{part}] lies outside the matrix, which is {height} by {width}")
+    return matrix[rows, columns]
+
+
+def read_matrices(path: Path) -> Iterator[tuple[str, Matrix]]:
+    """Every entry of an archive. A cut between two entries leaves no trace, so check the keys."""
+    with path.open("rb") as stream:
+        while stream.peek(1):
+            start = stream.tell()
+            try:
+                key = _read_key(stream)
+                yield key, decode_matrix(read_encoded(stream)).copy()
+            except MatrixError as error:
+                raise InputError(path, None, f"at byte {start}, {error}. Make the archive again.") from None
+
+
+def _read_key(stream: BinaryIO) -> str:
+    start = stream.tell()
+    key, space, _ = stream.read(_LONGEST_KEY_BYTES).partition(b" ")
+    if not space:
+        raise MatrixError("an entry has no key, or the file ends inside it")
+    stream.seek(start + len(key) + 1)
+    return key.decode(errors="replace").strip()
+
+
+def _parse_header(head: bytes) -> _Header:
+    if not head:
+        raise MatrixError("the file ends before the matrix")
+    if head.startswith(b"PKL"):
+        raise MatrixError("the entry is a Python pickle, which could run code and is never loaded")
+    kind = head[len(_BINARY) : _LONGEST_HEADER_BYTES].partition(b" ")[0]
+    if not head.startswith(_BINARY) or kind not in _VALUE_TYPES:
+        raise MatrixError("the entry is not a Kaldi matrix")
+    shape = _COMPRESSED_SHAPE if kind.startswith(b"C") else _PLAIN_SHAPE
+    shape_start = len(_BINARY + kind) + 1
+    if len(head) < shape_start + shape.size:
+        raise MatrixError("the file ends inside the matrix")
+    rows, columns = shape.unpack_from(head, shape_start)
+    if rows < 0 or columns < 0:
+        raise MatrixError("the matrix has a corrupt header")
+    column_headers = _COLUMN_HEADER_BYTES * columns if kind == b"CM" else 0
+    return _Header(kind, rows, columns, shape_start + shape.size + column_headers)
+
+
+def _read_encoded_text(stream: BinaryIO) -> bytes:
+    lines = []
+    for line in stream:
+        lines.append(line)
+        if b"]" in line:
+            return b"".join(lines)
+    raise MatrixError("the file ends inside the matrix")
+
+
+def _decode_text(encoded: bytes) -> Matrix:
+    lines = encoded.strip().removeprefix(b"[").removesuffix(b"]").splitlines()
+    try:
+        rows = [[float(value) for value in line.split()] for line in lines if line.strip()]
+        return np.array(rows, np.float32) if rows else np.empty((0, 0), np.float32)
+    except ValueError:
+        raise MatrixError("the entry is not a Kaldi matrix") from None
