@@ -12,6 +12,7 @@ from orchestrator.errors import InputError
 SENTENCE_START = "<s>"
 SENTENCE_END = "</s>"
 
+_END = "\\end\\"
 _LOG10_OF_ZERO = -99.0
 # Toolkits round, so a certain event may have a log probability just above 0.
 _ROUNDING = 1e-3
@@ -63,7 +64,7 @@ class ArpaReader:
                 f"If the file was edited, write 'ngram {order}={found}' in the header; if not, copy it again."
             )
         if order == len(self.counts):
-            self._expect("\\end\\")
+            self._expect(_END)
             # gzip verifies its checksum only at the end of the file.
             for _ in self._lines:
                 pass
@@ -95,7 +96,7 @@ class ArpaReader:
     def _ngram(self, order: int) -> Ngram:
         fields = self._line.split()
         if not order < len(fields) <= order + 2:
-            raise self._bad_entry(
+            raise self._error(
                 f"expected a log probability, {order} word{'s' * (order > 1)} and perhaps a backoff weight, "
                 f"not {self._line[:60]!r}. Correct the line."
             )
@@ -103,14 +104,14 @@ class ArpaReader:
         probability = self._log10(fields[0])
         backoff = self._log10(fields[-1]) if len(fields) == order + 2 else 0.0
         if probability > _ROUNDING:
-            raise self._bad_entry(f"{fields[0]} is above 0. Write the base-10 logarithm of the probability.")
+            raise self._error(f"{fields[0]} is above 0. Write the base-10 logarithm of the probability.")
         if order == 1:
             if words[0] in self.vocabulary:
-                raise self._bad_entry(f"{words[0]!r} is listed twice. Remove one of the lines.")
+                raise self._error(f"{words[0]!r} is listed twice. Remove one of the lines.")
             self.vocabulary.add(words[0])
         elif not self.vocabulary.issuperset(words):
             unknown = next(word for word in words if word not in self.vocabulary)
-            raise self._bad_entry(f"{unknown[:60]!r} is not among the 1-grams. Add it, or remove this line.")
+            raise self._error(f"{unknown[:60]!r} is not among the 1-grams. Add it, or remove this line.")
         return Ngram(words, probability, backoff)
 
     def _log10(self, field: str) -> float:
@@ -119,7 +120,7 @@ class ArpaReader:
         except ValueError:
             value = math.nan
         if not value <= -_LOG10_OF_ZERO:
-            raise self._bad_entry(
+            raise self._error(
                 f"{field[:60]!r} is not a base-10 logarithm. Write a number such as -1.25 there."
             )
         return value if value > _LOG10_OF_ZERO else _LOG10_OF_ZERO
@@ -134,9 +135,11 @@ class ArpaReader:
                     f"{SENTENCE_START} and {SENTENCE_END}, in lower case.",
                 )
 
-    def _bad_entry(self, problem: str) -> InputError:
-        """A broken entry on the last line is where the file was cut."""
-        return self._error(problem) if next(self._lines, None) else self._cut_short()
+    def _error(self, problem: str) -> InputError:
+        # A broken last line is where the file was cut.
+        if self._line != _END and next(self._lines, None) is None:
+            return self._cut_short()
+        return InputError(self.path, self._number, problem)
 
     def _cut_short(self) -> InputError:
         return InputError(
@@ -144,9 +147,6 @@ class ArpaReader:
             self._number or None,
             "the file ends before \\end\\, so it is cut short. Copy it again.",
         )
-
-    def _error(self, problem: str) -> InputError:
-        return InputError(self.path, self._number, problem)
 
 
 def _refuse_kenlm_binary(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from orchestrator.corpus.lines import read_lines
@@ -37,8 +38,9 @@ def read_lexicon(path: Path) -> Lexicon:
 
     pronunciations: dict[str, list[tuple[str, ...]]] = {}
     for number, (word, *phones) in entries:
-        while has_probabilities and phones and (phones[0] == "1" or _FRACTION.fullmatch(phones[0])):
-            del phones[0]
+        if has_probabilities and phones and (phones[0] == "1" or _FRACTION.fullmatch(phones[0])):
+            # Probabilities of silence may follow that of the pronunciation.
+            phones = list(dropwhile(_FRACTION.fullmatch, phones[1:]))
         if not phones:
             raise InputError(
                 path,
@@ -46,7 +48,7 @@ def read_lexicon(path: Path) -> Lexicon:
                 f"{word[:60]!r} has no phones. Write them after the word, with spaces between, "
                 "or remove the line.",
             )
-        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", word) if word[-1] == ")" else word, [])
+        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", word), [])
         if tuple(phones) not in variants:
             variants.append(tuple(phones))
     return Lexicon(pronunciations)

@@ -1,0 +1,87 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.corpus.lexicon import read_lexicon
+from orchestrator.errors import InputError
+
+EXPECTED = {"A": [("EY",), ("AH",)], "TWO": [("T", "UW")]}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("lexicon") / "lexicon.txt"
+
+    def read_text(text):
+        path.write_bytes(text.encode())
+        return read_lexicon(path)
+
+    return read_text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A EY\nA AH\nTWO T UW\n",
+        "\ufeffA\tEY \r\n\r\nTWO\tT  UW\r\nA\tAH\r\nA\tEY",
+        "A 1.0 EY\nA 2e-3 AH\nTWO 1 T UW\n",
+        "A 1 EY\nA 1 AH\nTWO 1 T UW\n",
+        "A 0.99 0.2 1.05 0.98 EY\nA 0.5 0.1 1.0 1.0 AH\nTWO T UW\n",
+        ";;; licence\n## made by hand\n#\n# two words\nA  EY\nA(2)  AH # unstressed\nTWO  T UW\n",
+    ],
+)
+def test_formats_read_alike(read, text):
+    lexicon = read(text)
+    assert lexicon.pronunciations == EXPECTED
+    assert lexicon.units == ["AH", "EY", "T", "UW"]
+
+
+@pytest.mark.parametrize(
+    ("text", "pronunciations"),
+    [
+        ("A 1 2\nB 2 1\n", {"A": [("1", "2")], "B": [("2", "1")]}),
+        ("A 0.5 1 2\n", {"A": [("1", "2")]}),
+        ("C# C #\n#SHARP SH\n(2) T\n", {"C#": [("C", "#")], "#SHARP": [("SH",)], "(2)": [("T",)]}),
+    ],
+)
+def test_words_and_phones_that_look_like_markup_are_kept(read, text, pronunciations):
+    assert read(text).pronunciations == pronunciations
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("A EY\n\nTWO\n", "lexicon.txt:3: 'TWO' has no phones"),
+        ("A 1.0 EY\nTWO 0.5\n", "lexicon.txt:2: 'TWO' has no phones"),
+        (";;; nothing\n", "the lexicon is empty"),
+    ],
+)
+def test_faults_are_named(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+def test_an4(shared):
+    etc = shared / "corpora/an4/etc"
+    lexicon = read_lexicon(etc / "an4.dic")
+    assert lexicon.pronunciations["AND"] == [("AE", "N", "D"), ("AH", "N", "D")]
+    assert set(lexicon.units) == set((etc / "an4.phone").read_text().split()) - {"SIL"}
+
+
+names = st.text("abé語'-", min_size=1, max_size=3)
+variants = st.lists(st.lists(names, min_size=1, max_size=3).map(tuple), min_size=1, max_size=3, unique=True)
+
+
+@given(st.dictionaries(names, variants, min_size=1, max_size=4), st.sampled_from([" ", "\t", " 0.5 "]))
+def test_what_is_written_is_read(read, pronunciations, gap):
+    text = "".join(f"{word}{gap}{' '.join(v)}\n" for word in pronunciations for v in pronunciations[word])
+    assert read(text).pronunciations == pronunciations
+
+
+@given(st.text("a1.(2)#; \t\n\0", max_size=30))
+def test_any_text_gives_a_usable_lexicon_or_an_input_error(read, text):
+    try:
+        lexicon = read(text)
+    except InputError:
+        return
+    assert all(word and found and all(found) for word, found in lexicon.pronunciations.items())
