@@ -34,8 +34,18 @@ def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def sync_file(path: Path) -> None:
+    """Make a file durable after it was written."""
+    _sync(path)
+    sync_directory(path.parent)
+
+
 def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
+    _sync(directory)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -1,0 +1,1 @@
+"""Training examples, as indexes into features that are stored once."""

@@ -1,0 +1,91 @@
+"""Where each file of an experiment lives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+TRAIN = "train"
+DEV = "dev"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    root: Path
+    lender: Path | None = None
+    """The experiment that `egs_dir` names. It holds the egs, and the train and dev features."""
+
+    def occupied(self) -> list[Path]:
+        """What is already there, of the files and folders that a run writes or removes."""
+        folders = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
+        files = self.config, self.final, self.jobs, self.schedule, self.report
+        paths = [*folders, *files, *self.logs.glob("train.*.log"), *self.root.glob("decode_*")]
+        return [path for path in paths if path.exists()]
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def environment(self) -> Path:
+        return self.root / "environment.json"
+
+    @property
+    def stamps(self) -> Path:
+        return self.root / "stamps"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "log"
+
+    def data(self, name: str) -> Path:
+        return self.root / "data" / name
+
+    def data_shard(self, name: str, shard: int) -> Path:
+        return self.data(name) / "split" / str(shard)
+
+    def features(self, name: str) -> Path:
+        owner = self.lender if self.lender and name in (TRAIN, DEV) else self.root
+        return owner / "features" / name
+
+    @property
+    def egs(self) -> Path:
+        return (self.lender or self.root) / "egs"
+
+    @property
+    def schedule(self) -> Path:
+        return self.root / "schedule.tsv"
+
+    @property
+    def jobs(self) -> Path:
+        return self.root / "jobs.jsonl"
+
+    @property
+    def models(self) -> Path:
+        return self.root / "train"
+
+    @property
+    def final(self) -> Path:
+        return self.root / "final.safetensors"
+
+    @property
+    def previous(self) -> Path:
+        return self.root / "previous"
+
+    @property
+    def graph(self) -> Path:
+        return self.root / "graph"
+
+    def decoding(self, name: str) -> Path:
+        return self.root / f"decode_{name}"
+
+    def posteriors(self, name: str, shard: int) -> Path:
+        return self.decoding(name) / "shards" / f"posteriors.{shard}.safetensors"
+
+    def hypotheses(self, name: str) -> Path:
+        return self.decoding(name) / "hyp.txt"
+
+    def wer(self, name: str) -> Path:
+        return self.decoding(name) / "wer"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"

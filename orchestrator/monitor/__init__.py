@@ -1,0 +1,1 @@
+"""Shows a run to the person who waits for it."""

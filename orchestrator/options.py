@@ -1,0 +1,183 @@
+"""Every option, once: its type, default, meaning, and the first stage that it changes."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from orchestrator.errors import KorchError
+from orchestrator.experiment import TRAIN
+
+Stage = Literal["data", "features", "egs", "train", "combine", "decode", "score", "report"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+Group = Literal["input", "data", "features", "egs", "network", "train", "search", "sweep", "running"]
+"""What an option changes. An `input` counts by its content, and `running` changes no result."""
+
+
+def _option(default: Any, group: Group, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group}, **limits)
+
+
+def _as_text(value: Any) -> Any:
+    """Snakemake and YAML turn `exp=7` into a number."""
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _as_home_path(value: Any) -> Any:
+    value = _as_text(value)
+    return Path(value).expanduser() if isinstance(value, str) and value.startswith("~/") else value
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _as_yes_or_no(value: Any) -> Any:
+    """YAML reads a bare `yes` as true, and Kaldi's scripts also take `true`."""
+    return {"true": "yes", "false": "no"}.get(str(value).lower(), value)
+
+
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], BeforeValidator(_as_list)]
+_Path = Annotated[Path, BeforeValidator(_as_home_path)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    recipe: Annotated[str | None, BeforeValidator(_as_text)] = _option(
+        None, "input", "A folder of `recipes/`. It is `digits` unless `train` is given."
+    )
+    corpus: _Path | None = _option(None, "input", "The folder that holds the recipe's corpus.")
+    exp: _Path = _option(Path("exp/default"), "input", "The experiment; with a recipe, `exp/<recipe>`.")
+    train: _Path | None = _option(None, "input", "A Kaldi data directory to train on.")
+    dev: _Path | None = _option(None, "input", "A data directory on which weights are chosen.")
+    test: _List[_Path] = _option([], "input", "Data directories to decode, separated by commas.")
+    lexicon: _Path | None = _option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
+    lm: _Path | None = _option(None, "input", "An ARPA language model.")
+    egs_dir: _Path | None = _option(None, "input", "Another experiment, whose features and egs are used.")
+    dev_fraction: float = _option(
+        0.1, "data", "The share of training speech that is held out when there is no `dev`.", gt=0, lt=1
+    )
+
+    feature_type: Literal["fbank", "mfcc"] = _option("fbank", "features", "The kind of features.")
+    feature_config: _Path | None = _option(
+        None, "input", "A Kaldi feature config; by default `conf/<feature_type>.conf`."
+    )
+    speeds: _List[Annotated[float, Field(ge=0.5, le=2)]] = _option(
+        [0.9, 1.0, 1.1], "features", "The speeds at which training audio is used.", min_length=1
+    )
+    frame_subsampling_factor: int = _option(3, "egs", "Input frames for each output frame.", ge=1, le=8)
+
+    objective: Literal["ctc"] = _option("ctc", "network", "What training maximises.")
+    model: Literal["tdnn"] = _option("tdnn", "network", "The kind of network.")
+    hidden_dim: int = _option(256, "network", "The width of a hidden layer.", ge=1, le=16384)
+    num_hidden_layers: int = _option(5, "network", "Residual TDNN layers.", ge=1, le=100)
+    cmvn: Literal["speaker", "utterance", "none"] = _option(
+        "speaker", "network", "Whose mean is subtracted from the features."
+    )
+    optimizer: Literal["muon", "adam"] = _option("muon", "network", "The optimiser inside a job.")
+
+    num_epochs: int = _option(10, "train", "Passes over the training data, at all its speeds.", ge=1)
+    num_jobs_initial: int = _option(2, "train", "Jobs in the first iteration.", ge=1)
+    num_jobs_final: int = _option(8, "train", "Jobs that the ramp rises to.", ge=1)
+    num_jobs_step: int = _option(1, "train", "The number of jobs is rounded to a multiple of this.", ge=1)
+    initial_effective_lrate: float = _option(
+        0.002, "train", "The first learning rate, before it is multiplied by the number of jobs.", gt=0
+    )
+    final_effective_lrate: float = _option(0.0001, "train", "The last one.", gt=0)
+    samples_per_iter: int = _option(400_000, "train", "Frames for each job of an iteration.", ge=1)
+    minibatch_size: int = _option(16, "train", "Utterances of average length in a minibatch.", ge=1)
+    dropout: float = _option(0.1, "train", "Units are scaled at random by 1 ± twice this.", ge=0, le=0.5)
+    weight_decay: float = _option(0.1, "train", "Decay of weight matrices, per unit of rate.", ge=0)
+    frequency_mask: float = _option(
+        0.2, "train", "SpecAugment: the widest of two bands, as a share of the features.", ge=0, le=0.5
+    )
+    time_mask: float = _option(0.05, "train", "SpecAugment: the share of frames masked.", ge=0, le=0.5)
+    max_models_combine: int = _option(20, "train", "The most late models that are combined.", ge=1)
+    seed: int = _option(0, "train", "Seeds the first weights, the shuffling and the noise.", ge=0, lt=2**32)
+
+    beam: float = _option(16.0, "search", "The search beam.", gt=0)
+    max_active: int = _option(7000, "search", "The most states that the search keeps in a frame.", ge=2)
+    lm_weights: _List[Annotated[float, Field(gt=0)]] = _option(
+        [0.4, 0.7, 1.0, 1.3, 1.6], "sweep", "LM weights to try on the dev set.", min_length=1
+    )
+    word_insertion_penalties: _List[float] = _option(
+        [-2.0, -1.0, 0.0, 1.0], "sweep", "Costs of a word to try on the dev set.", min_length=1
+    )
+
+    stage: Stage | int | None = _option(None, "running", "Redo from this stage or iteration.")
+    exit_stage: Stage | int | None = _option(None, "running", "Stop before this stage or iteration.")
+    use_gpu: Annotated[Literal["yes", "no", "wait", "optional"] | None, BeforeValidator(_as_yes_or_no)] = (
+        _option(None, "running", "As Kaldi's. Unset: GPUs where there are any, else CPU cores.")
+    )
+    jobs_per_gpu: Annotated[int, Field(ge=1, le=64)] | Literal["auto"] = _option(
+        1, "running", "Jobs that share a GPU. `auto` measures whether that pays."
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _option(
+        "auto", "running", "For iterations still to run. `auto` picks once, and keeps to its pick."
+    )
+    preserve_model_interval: int = _option(100, "running", "Clean-up keeps every such model.", ge=1)
+    num_blocks: int | None = _option(
+        None, "running", "Snakemake jobs that share the iterations. Unset: by the data's size.", ge=1, le=100
+    )
+    hang_timeout: float = _option(600.0, "running", "Seconds until a silent worker is replaced.", gt=0)
+
+    def speeds_of(self, name: str) -> list[float]:
+        return self.speeds if name == TRAIN else [1.0]
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.num_jobs_initial > self.num_jobs_final:
+            raise KorchError(
+                f"num_jobs_initial={self.num_jobs_initial} is above num_jobs_final={self.num_jobs_final}, "
+                f"and the ramp only rises. Set num_jobs_initial={self.num_jobs_final} or less, "
+                f"or num_jobs_final={self.num_jobs_initial} or more."
+            )
+        if len(set(self.speeds)) < len(self.speeds):
+            raise KorchError(f"speeds={show(self.speeds)} repeats a speed. List each one once.")
+        return self
+
+
+def names_in(*groups: Group) -> list[str]:
+    marks = [{"group": group} for group in groups]
+    return [name for name, field in Options.model_fields.items() if field.json_schema_extra in marks]
+
+
+def show(value: Any) -> str:
+    """A value as it is typed after `--config`."""
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def check_options(values: Mapping[str, Any]) -> Options:
+    try:
+        return Options.model_validate(values)
+    except ValidationError as error:
+        faults: dict[str, list[ErrorDetails]] = {}
+        for details in error.errors():
+            faults.setdefault(str(details["loc"][0]), []).append(details)
+        raise KorchError("\n".join(_describe(*fault) for fault in faults.items())) from None
+
+
+def _describe(name: str, faults: list[ErrorDetails]) -> str:
+    if name not in Options.model_fields:
+        nearest = difflib.get_close_matches(name.replace("-", "_").lower(), Options.model_fields, 1, 0.5)
+        advice = f"Did you mean {nearest[0]}?" if nearest else "docs/options.md lists the options."
+        return f"there is no option {name!r}. {advice}"
+    # A union fails once for each of its members.
+    expected = ", or ".join(dict.fromkeys(_expectation(fault) for fault in faults))
+    return f"{name}={show(faults[0]['input'])} is not valid: it should be {expected}."
+
+
+def _expectation(fault: ErrorDetails) -> str:
+    if fault["type"] == "path_type":
+        return "a path"
+    if fault["type"] == "too_short":
+        return "one value or more"
+    return fault["msg"].removeprefix("Input should be ").split(", unable")[0].split(", got")[0]

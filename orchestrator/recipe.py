@@ -1,0 +1,123 @@
+"""A recipe's options and corpus, under what the user has set."""
+
+import dataclasses
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.corpus.holdout import hold_out
+from orchestrator.corpus.utterance import Corpus, Utterance
+from orchestrator.errors import InputError, KorchError
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.options import Options, check_options
+from orchestrator.template import find
+
+DEFAULT_RECIPE = "digits"
+DOWNLOADS = Path("downloads")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    sets: dict[str, list[Utterance]]
+    """By name: train, dev, then each test set."""
+    lexicon: Path
+    lm: Path
+
+
+def resolve_options(given: Mapping[str, Any]) -> Options:
+    """Defaults, then the recipe's options, then `given`."""
+    recipe = given.get("recipe") or (None if given.get("train") else DEFAULT_RECIPE)
+    if recipe is None:
+        return check_options(given)
+    own = _read_config(_folder(str(recipe)) / "config.yaml")
+    return check_options({"exp": Path("exp", Path(str(recipe)).name), **own, **given, "recipe": recipe})
+
+
+def feature_config_path(options: Options) -> Path:
+    return options.feature_config or find(Path("conf", f"{options.feature_type}.conf"))
+
+
+def needs_download(options: Options) -> bool:
+    download = _script(options).get("DOWNLOAD")
+    return options.corpus is None and download is not None and not download.location(DOWNLOADS).exists()
+
+
+def read_inputs(options: Options) -> Inputs:
+    corpus = _recipe_corpus(options)
+    train = read_data_dir(options.train) if options.train else corpus.train
+    dev = read_data_dir(options.dev) if options.dev else corpus.dev
+    if dev is None:
+        train, dev = hold_out(train, options.dev_fraction)
+    tests = _read_tests(options.test) if options.test else corpus.tests
+    if taken := {TRAIN, DEV}.intersection(tests):
+        raise KorchError(
+            f"a test set is named after its directory, and {min(taken)!r} names the {min(taken)} set. "
+            "Rename the directory."
+        )
+    lexicon, lm = options.lexicon or corpus.lexicon, options.lm or corpus.lm
+    if lexicon is None:
+        raise KorchError("there is no lexicon. Add lexicon=FILE, with a word and its phones on each line.")
+    if lm is None:
+        raise KorchError("there is no language model. Add lm=FILE, in ARPA format.")
+    return Inputs({TRAIN: train, DEV: dev, **tests}, lexicon, lm)
+
+
+def _read_tests(paths: list[Path]) -> dict[str, list[Utterance]]:
+    named: dict[str, Path] = {}
+    for path in paths:
+        name = path.resolve().name if path.name in ("", "..") else path.name
+        if name in named:
+            raise KorchError(f"test sets {named[name]} and {path} are both named {name!r}. Rename one.")
+        named[name] = path
+    return {name: read_data_dir(path) for name, path in named.items()}
+
+
+def _recipe_corpus(options: Options) -> Corpus:
+    script = _script(options)
+    if "prepare" not in script:
+        if options.corpus:
+            raise KorchError("corpus= is read by a recipe's prepare.py. Add recipe=NAME, or leave it out.")
+        if options.train is None:
+            raise KorchError(f"recipe {options.recipe} has no prepare.py. Add train=DIR.")
+        return Corpus(train=[])
+    folder = options.corpus
+    if folder is None and "DOWNLOAD" in script:
+        folder = script["DOWNLOAD"].fetch(DOWNLOADS)
+    elif folder is not None and not folder.is_dir():
+        advice = ", or leave it out to download the corpus" if "DOWNLOAD" in script else ""
+        raise KorchError(f"corpus={folder}: there is no such folder. Correct the path{advice}.")
+    corpus: Corpus = script["prepare"](folder)
+    return corpus
+
+
+def _folder(recipe: str) -> Path:
+    folder = find(Path("recipes", recipe))
+    if not (folder / "config.yaml").is_file():
+        known = sorted(path.parent.name for path in find(Path("recipes")).glob("*/config.yaml"))
+        raise KorchError(f"there is no recipes/{recipe}/config.yaml. The recipes are: {', '.join(known)}.")
+    return folder
+
+
+def _script(options: Options) -> dict[str, Any]:
+    path = _folder(options.recipe) / "prepare.py" if options.recipe else None
+    return runpy.run_path(str(path.absolute())) if path and path.exists() else {}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", "it is not UTF-8 text")
+        raise InputError(path, mark and mark.line + 1, f"{problem}. Write `name: value` lines.") from None
+    if not isinstance(values, dict):
+        raise InputError(path, None, "it holds no options. Write `name: value` lines.")
+    try:
+        check_options(values)
+    except KorchError as error:
+        raise InputError(path, None, str(error)) from None
+    return values

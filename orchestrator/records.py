@@ -1,0 +1,49 @@
+"""`jobs.jsonl`: a line of JSON for each job that has run."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.files import check_version
+
+FORMAT_VERSION = 1
+
+# Far longer than any record.
+_TAIL_BYTES = 1 << 16
+
+
+def append_record(path: Path, record: Mapping[str, Any]) -> None:
+    line = json.dumps({**record, "format_version": FORMAT_VERSION}) + "\n"
+    try:
+        with path.open("ab") as stream:
+            stream.write(line.encode())
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Lines that a crash has garbled are passed over: their jobs count as not run."""
+    if not path.exists():
+        return
+    with path.open("rb") as stream:
+        for line in stream:
+            try:
+                record = json.loads(line)
+                check_version(path, record["format_version"], FORMAT_VERSION)
+            except (ValueError, KeyError, TypeError):
+                continue
+            yield record
+
+
+def drop_torn_line(path: Path) -> None:
+    """A crash or a full disk can leave half a line, which would spoil the next one."""
+    if not path.exists():
+        return
+    with path.open("rb+") as stream:
+        start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        tail = stream.read()
+        if not tail.endswith(b"\n"):
+            stream.truncate(start + tail.rfind(b"\n") + 1)

@@ -1,0 +1,77 @@
+"""Kaldi's ramp of jobs and its learning rates. Arithmetic only."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from orchestrator.errors import KorchError
+from orchestrator.options import Options
+
+MAX_ITERATIONS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Iteration:
+    iteration: int
+    jobs: int
+    learning_rate: float
+    minibatch: int
+    merge: Literal["average", "pick"]
+    first_piece: int
+    """Job n, counted from 1, trains on piece `first_piece + n - 1`. Pieces count on across epochs."""
+
+
+def check_ramp_fits(options: Options, utterances: int) -> None:
+    if utterances < options.num_jobs_final:
+        raise KorchError(
+            f"there are {utterances} training utterances, at all speeds, so the ramp cannot reach "
+            f"num_jobs_final={options.num_jobs_final}. Add data, or set "
+            f"num_jobs_initial={min(options.num_jobs_initial, utterances)} num_jobs_final={utterances}."
+        )
+
+
+def count_pieces(options: Options, frames: int, utterances: int) -> int:
+    """Pieces in an epoch: as in Kaldi, but enough for the widest iteration, and none of them empty."""
+    check_ramp_fits(options, utterances)
+    return min(max(frames // options.samples_per_iter + 1, options.num_jobs_final), utterances)
+
+
+def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0,)) -> list[Iteration]:
+    """In `unsettled` iterations the network has fresh weights, so jobs diverge and the best one is kept."""
+    to_process = options.num_epochs * pieces
+    iterations = 2 * to_process // (options.num_jobs_initial + options.num_jobs_final)
+    if iterations > MAX_ITERATIONS:
+        raise KorchError(
+            f"the run would have {iterations:,} iterations, and the limit is {MAX_ITERATIONS:,}. "
+            "Raise samples_per_iter or lower num_epochs."
+        )
+    decay = options.final_effective_lrate / options.initial_effective_lrate
+    schedule = []
+    processed = 0
+    for index in range(iterations):
+        jobs = _jobs(options, index, iterations)
+        progress = 1.0 if index == iterations - 1 else processed / to_process
+        # Averaging divides the step by the number of jobs again.
+        rate = options.initial_effective_lrate * decay**progress * jobs
+        if index in unsettled:
+            row = Iteration(index, jobs, rate, max(1, options.minibatch_size // 2), "pick", processed)
+        else:
+            row = Iteration(index, jobs, rate, options.minibatch_size, "average", processed)
+        schedule.append(row)
+        processed += jobs
+    return schedule
+
+
+def _jobs(options: Options, index: int, iterations: int) -> int:
+    rise = options.num_jobs_final - options.num_jobs_initial
+    ideal = options.num_jobs_initial + rise * index / iterations
+    step = options.num_jobs_step if ideal >= options.num_jobs_step else 1
+    return int(0.5 + ideal / step) * step
+
+
+def format_schedule(schedule: Sequence[Iteration]) -> str:
+    rows = (
+        f"{row.iteration}\t{row.jobs}\t{row.learning_rate:.15g}\t{row.minibatch}\t{row.merge}\t{row.first_piece}\n"
+        for row in schedule
+    )
+    return "iteration\tjobs\tlearning_rate\tminibatch\tmerge\tfirst_piece\n" + "".join(rows)

@@ -1,0 +1,64 @@
+"""Safetensors files with a format version and a checksum, read and written without torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from orchestrator.errors import DamagedFileError
+from orchestrator.files import atomic_writer, check_version
+
+Array = NDArray[Any]
+
+# One key for everything, since safetensors writes several in a random order.
+_METADATA_KEY = "korch"
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    tensors: dict[str, Array]
+    fields: dict[str, Any]
+    checksum: str
+
+
+def write_tensors(
+    path: Path, version: int, tensors: Mapping[str, Array], fields: Mapping[str, Any], *, durable: bool = True
+) -> str:
+    """Returns the checksum."""
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    checksum = _checksum(arrays, fields)
+    header = json.dumps({"format_version": version, "checksum": checksum, **fields})
+    with atomic_writer(path, durable=durable) as stream:
+        stream.write(safetensors.numpy.save(arrays, {_METADATA_KEY: header}))
+    return checksum
+
+
+def read_tensors(path: Path, version: int) -> TensorFile:
+    try:
+        with safe_open(path, "numpy") as stored:
+            fields = json.loads(stored.metadata()[_METADATA_KEY])
+            check_version(path, fields.pop("format_version"), version)
+            checksum = fields.pop("checksum")
+            tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    except FileNotFoundError:
+        raise DamagedFileError(path, "it is missing") from None
+    except (SafetensorError, ValueError, KeyError, TypeError):
+        raise DamagedFileError(path, "it is cut short or overwritten") from None
+    if checksum != _checksum(tensors, fields):
+        raise DamagedFileError(path, "its content does not match its checksum")
+    return TensorFile(tensors, fields, checksum)
+
+
+def _checksum(tensors: Mapping[str, Array], fields: Mapping[str, Any]) -> str:
+    digest = xxhash.xxh3_128(json.dumps(fields, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.reshape(-1).data)
+    return digest.hexdigest()

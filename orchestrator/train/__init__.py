@@ -1,0 +1,1 @@
+"""One loop of parallel jobs and merges. Only the modules that workers run import torch."""

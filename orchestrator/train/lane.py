@@ -1,0 +1,55 @@
+"""What a worker keeps from one job to the next. Each job that shares a card has a lane of its own."""
+
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from orchestrator.egs.index import Egs, read_egs
+from orchestrator.features.store import FeatureSet
+from orchestrator.tensors import Array
+from orchestrator.train.checkpoint import read_model, weights_of
+from orchestrator.train.device import Device
+from orchestrator.train.models import build_network
+from orchestrator.train.models.network import Network
+
+_Kept = TypeVar("_Kept")
+
+
+class Lane:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.reader = ThreadPoolExecutor(1, "reader")
+        self._kept: dict[str, tuple[Any, Any]] = {}
+        device.use_own_stream()
+
+    def keep(self, kind: str, key: Hashable | Mapping[str, Any], make: Callable[[], _Kept]) -> _Kept:
+        """The last thing of this kind, if it was made for the same key."""
+        if kind not in self._kept or self._kept[kind][0] != key:
+            self._kept.pop(kind, None)
+            self._kept[kind] = key, make()
+        kept: _Kept = self._kept[kind][1]
+        return kept
+
+    def features(self, directory: str, cmvn: Any) -> FeatureSet:
+        return self.keep("features", (directory, cmvn), lambda: FeatureSet(Path(directory), cmvn))
+
+    def egs(self, directory: str, name: str) -> Egs:
+        return self.keep("egs", (directory, name), lambda: read_egs(Path(directory), name))
+
+    def network(self, description: Mapping[str, Any]) -> Network:
+        return self.keep("network", description, lambda: build_network(description).to(self.device.torch))
+
+    def trained_network(self, path: str) -> tuple[Network, dict[str, Any]]:
+        model = read_model(Path(path))
+        network = self.network(model.fields["network"])
+        load(network.state_dict(), weights_of(model))
+        return network.eval(), model.fields["network"]
+
+
+@torch.no_grad()
+def load(state: Mapping[str, torch.Tensor], stored: Mapping[str, Array]) -> None:
+    for name, tensor in state.items():
+        tensor.copy_(torch.from_numpy(stored[name]))

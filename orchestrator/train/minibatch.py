@@ -1,0 +1,88 @@
+"""Reads examples into padded tensors, ahead of the device that needs them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from orchestrator.egs.index import Egs
+from orchestrator.features.store import FeatureSet
+from orchestrator.tensors import Array
+from orchestrator.train.device import Device
+
+# Fewer distinct shapes mean fewer kernels to set up and to cache.
+_OUTPUT_FRAME_MULTIPLE = 4
+_READ_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    features: Tensor
+    """[utterance, frame, dim]"""
+    output_frames: Tensor
+    labels: Tensor
+    """[utterance, label]"""
+    frame_counts: list[int]
+    output_counts: list[int]
+    label_counts: list[int]
+
+    def to(self, device: Device) -> "Minibatch":
+        return replace(
+            self,
+            features=device.put(self.features),
+            output_frames=device.put(self.output_frames),
+            labels=device.put(self.labels),
+        )
+
+    def split(self, parts: int) -> Iterator["Minibatch"]:
+        size = -(-len(self.frame_counts) // parts)
+        for start in range(0, len(self.frame_counts), size):
+            yield Minibatch(**{name: field[start : start + size] for name, field in vars(self).items()})
+
+
+def read_examples(
+    examples: Array, egs: Egs, features: FeatureSet, subsampling: int, device: Device
+) -> Minibatch:
+    matrices = [features[int(egs.rows[example])] for example in examples]
+    return collate(matrices, [egs.labels_of(example) for example in examples], subsampling, device)
+
+
+def collate(
+    matrices: Sequence[Array], labels: Sequence[Array], subsampling: int, device: Device
+) -> Minibatch:
+    output_counts = [-(-len(matrix) // subsampling) for matrix in matrices]
+    return Minibatch(
+        features=device.stage(_pad(matrices, subsampling * _OUTPUT_FRAME_MULTIPLE, np.float32)),
+        output_frames=device.stage(np.array(output_counts)),
+        labels=device.stage(_pad(labels, 1, np.int64)),
+        frame_counts=[len(matrix) for matrix in matrices],
+        output_counts=output_counts,
+        label_counts=[len(sequence) for sequence in labels],
+    )
+
+
+def _pad(arrays: Sequence[Array], multiple: int, dtype: type) -> Array:
+    length = -(-max(1, *map(len, arrays)) // multiple) * multiple
+    padded: Array = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return padded
+
+
+_Request = TypeVar("_Request")
+
+
+def read_ahead(
+    reader: ThreadPoolExecutor, read: Callable[[_Request], Minibatch], requests: Sequence[_Request]
+) -> Iterator[Minibatch]:
+    pending: deque[Future[Minibatch]] = deque()
+    for request in requests:
+        pending.append(reader.submit(read, request))
+        if len(pending) > _READ_AHEAD:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

@@ -1,0 +1,47 @@
+"""What the trainer and the decoder need of a network."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance."""
+
+    proportion: float
+    generator: torch.Generator
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        factors = hidden.new_empty((len(hidden), 1, hidden.shape[2]), dtype=torch.float32)
+        factors.uniform_(1 - 2 * self.proportion, 1 + 2 * self.proportion, generator=self.generator)
+        return hidden * factors.to(hidden.dtype)
+
+
+class Network(nn.Module):
+    """Maps features [utterance, frame, dim] to logits [utterance, output frame, unit].
+
+    `forward(features, output_frames, dropout=None)` must not let padding change an utterance's output.
+    """
+
+    input_scale: Tensor
+    output: nn.Linear
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.subsampling: int = description["frame_subsampling_factor"]
+        self.register_buffer("input_scale", torch.ones(description["feature_dim"]))
+
+    def initialise(self, generator: torch.Generator) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                bound = layer.in_features**-0.5
+                nn.init.uniform_(layer.weight, -bound, bound, generator)
+                nn.init.uniform_(layer.bias, -bound, bound, generator)
+
+    def hidden_matrices(self) -> set[str]:
+        matrices = (item for item in self.named_parameters() if item[1].ndim == 2)
+        return {name for name, matrix in matrices if matrix is not self.output.weight}

@@ -1,0 +1,53 @@
+"""A time-delay network with residual layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from orchestrator.train.models.network import Dropout, Network
+
+_WIDEST_DELAY = 3
+
+
+class Tdnn(Network):
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        super().__init__(description)
+        width = description["hidden_dim"]
+        self.context = max(2, self.subsampling)
+        self.input = nn.Linear((2 * self.context + 1) * description["feature_dim"], width)
+        delays = [min(1 + depth // 2, _WIDEST_DELAY) for depth in range(description["num_hidden_layers"])]
+        self.layers = nn.ModuleList(_Layer(width, delay) for delay in delays)
+        self.norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, len(description["units"]) + 1)
+
+    def forward(self, features: Tensor, output_frames: Tensor, dropout: Dropout | None = None) -> Tensor:
+        padded = functional.pad(features * self.input_scale, (0, 0, self.context, self.context))
+        # Subsampling comes first, so every layer runs at the low frame rate.
+        spliced = padded.unfold(1, 2 * self.context + 1, self.subsampling).flatten(2)
+        hidden = self.input(spliced).relu()
+        times = torch.arange(hidden.shape[1], device=hidden.device)
+        speech = (times < output_frames[:, None]).unsqueeze(2).to(hidden.dtype)
+        for layer in self.layers:
+            change = layer(hidden, speech)
+            hidden = hidden + (dropout(change) if dropout else change)
+        logits: Tensor = self.output(self.norm(hidden))
+        return logits
+
+
+class _Layer(nn.Module):
+    """Splicing and one matrix product, which gives the optimiser a matrix, as a convolution would not."""
+
+    def __init__(self, width: int, delay: int) -> None:
+        super().__init__()
+        self.delay = delay
+        self.norm = nn.LayerNorm(width)
+        self.affine = nn.Linear(3 * width, width)
+
+    def forward(self, hidden: Tensor, speech: Tensor) -> Tensor:
+        now = self.norm(hidden).to(hidden.dtype) * speech
+        before = functional.pad(now, (0, 0, self.delay, 0))[:, : -self.delay]
+        after = functional.pad(now, (0, 0, 0, self.delay))[:, self.delay :]
+        return functional.relu(self.affine(torch.cat([before, now, after], 2)))

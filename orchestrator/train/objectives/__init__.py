@@ -1,0 +1,10 @@
+"""What training maximises: each gives a minibatch's summed log-probability."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from orchestrator.train.minibatch import Minibatch
+from orchestrator.train.objectives.ctc import ctc
+
+OBJECTIVES: dict[str, Callable[[Tensor, Minibatch], Tensor]] = {"ctc": ctc}

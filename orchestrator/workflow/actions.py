@@ -1,0 +1,184 @@
+"""What each step does. An action returns the files that it wrote.
+
+Each imports its own stage, since a job's process runs one action, and most are over within a second.
+"""
+
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.console import say
+from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
+from orchestrator.corpus.lexicon import read_lexicon
+from orchestrator.corpus.table import read_table
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.files import write_text
+from orchestrator.recipe import read_inputs
+from orchestrator.schedule import format_schedule
+from orchestrator.workflow.lending import locate
+from orchestrator.workflow.orders import Orders
+from orchestrator.workflow.position import position
+
+if TYPE_CHECKING:
+    from orchestrator.slots.pool import Pool
+    from orchestrator.train.plan import TrainingPlan
+
+_WORKER = (sys.executable, "-P", "-m", "orchestrator.workflow.worker")
+
+
+class Actions:
+    def __init__(self, orders: Orders, threads: int) -> None:
+        self._orders, self._options, self._threads = orders, orders.options, threads
+        self._experiment = locate(orders.options)
+        self.notes: dict[str, Any] = {}
+        """For the step's stamp."""
+
+    def write_data(self, shards: Mapping[str, int]) -> list[Path]:
+        written = []
+        sets = read_inputs(self._options).sets
+        for name, utterances in sets.items():
+            shutil.rmtree(self._experiment.data_shard(name, 0).parent, ignore_errors=True)
+            written += write_data_dir(self._experiment.data(name), utterances)
+            for shard in range(shards[name]):
+                start, end = (len(utterances) * bound // shards[name] for bound in (shard, shard + 1))
+                written += write_data_dir(self._experiment.data_shard(name, shard), utterances[start:end])
+        say("utterances: " + ", ".join(f"{len(utterances):,} {name}" for name, utterances in sets.items()))
+        if sets[TRAIN][0].features and self._options.speeds != [1]:
+            say("the training data has a feats.scp, which is used as it is, without speed perturbation")
+        return written
+
+    def extract(self, name: str, shard: int) -> list[Path]:
+        from orchestrator.features.extract import write_shard
+
+        utterances = read_data_dir(self._experiment.data_shard(name, shard))
+        speeds = self._options.speeds_of(name)
+        directory = self._experiment.features(name)
+        return write_shard(utterances, self._orders.feature_config, speeds, directory, shard)
+
+    def gather(self, name: str, shards: int) -> list[Path]:
+        from orchestrator.features.store import gather
+
+        return gather(self._experiment.features(name), shards)
+
+    def make_egs(self) -> list[Path]:
+        from orchestrator.egs.index import write_egs
+        from orchestrator.features.store import FeatureSet
+
+        lexicon = read_lexicon(self._orders.lexicon)
+        subsampling = self._options.frame_subsampling_factor
+        written = []
+        for name in (TRAIN, DEV):
+            features = FeatureSet(self._experiment.features(name), "none")
+            written += write_egs(self._experiment.egs, name, features, self._text(name), lexicon, subsampling)
+        return written
+
+    def make_graph(self) -> list[Path]:
+        from orchestrator.decode.graph import build_graph
+
+        counts = Counter(word for words in self._text(TRAIN).values() for word in words)
+        lexicon = read_lexicon(self._orders.lexicon)
+        return build_graph(lexicon, self._orders.lm, self._experiment.graph, counts)
+
+    def write_schedule(self) -> list[Path]:
+        plan = self._plan()
+        write_text(self._experiment.schedule, format_schedule(plan.schedule))
+        say(plan.describe(self._options))
+        return [self._experiment.schedule]
+
+    def train_block(self, block: int, blocks: int) -> list[Path]:
+        plan = self._plan()
+        end = len(plan.schedule) * block // blocks
+        if self._options.exit_stage is not None:
+            stop = position(self._options.exit_stage)
+            if stop.stage == "train" and stop.iteration < end:
+                end = stop.iteration
+                self.notes["exit_stage"] = self._options.exit_stage
+        self.notes["end"] = end
+        with self._pool(max(row.jobs for row in plan.schedule), announce=True) as pool:
+            self._train(plan, pool, end)
+        return []
+
+    def combine(self) -> list[Path]:
+        from orchestrator.train.combine import candidate_sizes, combine
+
+        plan = self._plan()
+        with self._pool(len(candidate_sizes(len(plan.late)))) as pool:
+            # This trains only if a late model has been damaged since.
+            self._train(plan, pool, len(plan.schedule))
+            combine(self._experiment, self._options, plan.late, pool, asdict(self._orders.feature_config))
+        return [self._experiment.final]
+
+    def forward(self, name: str, shards: int) -> list[Path]:
+        from orchestrator.slots.pool import Job
+
+        outputs = [self._experiment.posteriors(name, shard) for shard in range(shards)]
+        payload = {
+            "task": "forward",
+            "model": str(self._experiment.final),
+            "features": str(self._experiment.features(name)),
+            "shards": shards,
+        }
+        logs = self._experiment.logs
+        jobs = [
+            Job({**payload, "shard": shard, "output": str(output)}, logs / f"forward.{name}.{shard}.log")
+            for shard, output in enumerate(outputs)
+        ]
+        with self._pool(shards) as pool:
+            list(pool.run(jobs))
+        return outputs
+
+    def search(self, name: str, shard: int) -> list[Path]:
+        from orchestrator.decode.hypotheses import search_shard
+
+        return search_shard(self._experiment, self._options, name, shard)
+
+    def gather_hypotheses(self, name: str, shards: int) -> list[Path]:
+        from orchestrator.decode.hypotheses import choose_on_dev, gather_hypotheses
+
+        if name == DEV:
+            return choose_on_dev(self._experiment, self._options, shards, self._text(DEV))
+        return gather_hypotheses(self._experiment, name, shards)
+
+    def score(self, name: str) -> list[Path]:
+        from orchestrator.decode.hypotheses import write_wer
+
+        hypotheses = read_table(self._experiment.hypotheses(name), str.split)
+        return write_wer(self._experiment, name, self._text(name), hypotheses)
+
+    def report(self, sets: list[str]) -> list[Path]:
+        from orchestrator.monitor.report import write_report
+
+        write_report(self._experiment, self._options, sets)
+        return [self._experiment.report]
+
+    def _text(self, name: str) -> dict[str, list[str]]:
+        return read_table(self._experiment.data(name) / "text", str.split)
+
+    def _plan(self) -> "TrainingPlan":
+        from orchestrator.train.plan import plan_training
+
+        return plan_training(self._experiment, self._options)
+
+    def _train(self, plan: "TrainingPlan", pool: "Pool", end: int) -> None:
+        from orchestrator.monitor.progress import show_progress
+        from orchestrator.train.loop import Trainer
+
+        with show_progress(plan.schedule) as report:
+            Trainer(self._experiment, self._options, plan, pool).train(end, report)
+
+    def _pool(self, max_jobs: int, *, announce: bool = False) -> "Pool":
+        from orchestrator.slots.pool import Pool, SlotRequest
+
+        request = SlotRequest(
+            gpus=self._orders.gpus,
+            cpus=self._threads,
+            label=str(self._experiment.root.resolve()),
+            max_jobs=max_jobs,
+            announce=announce,
+            **self._options.model_dump(include={"use_gpu", "jobs_per_gpu", "hang_timeout"}),
+        )
+        return Pool(_WORKER, request, self._experiment.logs)

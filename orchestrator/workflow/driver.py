@@ -1,0 +1,167 @@
+"""Fits a run to Snakemake, which orders the steps, starts their jobs and counts their resources.
+
+Snakemake judges by file times, and its locks outlast a crash, so korch takes both matters over. The settings
+for that exist only once the Snakefile has been parsed; hence the wrapper around `Workflow.execute`.
+"""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from snakemake.exceptions import WorkflowError
+
+from orchestrator.console import say
+from orchestrator.errors import KorchError, explain
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.options import STAGES, Stage
+from orchestrator.recipe import needs_download, resolve_options
+from orchestrator.slots.cpus import usable_cores
+from orchestrator.workflow.lending import locate
+from orchestrator.workflow.orders import Orders, read_failures
+from orchestrator.workflow.ownership import Ownership
+from orchestrator.workflow.position import position
+from orchestrator.workflow.quiet import quieten
+from orchestrator.workflow.run import Run, steps_through
+from orchestrator.workflow.stamps import Stamps
+from orchestrator.workflow.steps import Step, plan_steps
+
+
+class Driver:
+    def __init__(self, workflow: Any, config: Mapping[str, Any]) -> None:
+        self._workflow = workflow
+        self._gpus: int | None = workflow.global_resources.get("gpu").value
+        self._stopped_by: int | None = None
+        with _short_errors():
+            self._options = resolve_options(config)
+            self._experiment = locate(self._options)
+            self.exp = str(self._experiment.root)
+            if "{" in self.exp or "}" in self.exp:
+                raise KorchError(f"exp={self.exp}: Snakemake reads braces as wildcards. Leave them out.")
+            self.steps = self._plan()
+        self._by_name = {step.name: step for step in self.steps}
+        # Until a survey says otherwise, as for `--dag`. A job on a cluster runs one step, whose turn it is.
+        self._pending = set(self._by_name) if workflow.is_main_process else set()
+
+    def stamp(self, step: Step) -> str:
+        return str(Stamps(self._experiment).path(step.name))
+
+    def target_inputs(self, stage: Stage, _wildcards: object) -> list[str]:
+        chosen = steps_through(self.steps, stage, self._options.exit_stage)
+        return [self.stamp(step) for step in chosen if step.name in self._pending]
+
+    def step_inputs(self, step: Step, _wildcards: object) -> list[str]:
+        """Only steps that are to run, since Snakemake would rerun whatever follows one of them."""
+        return [self.stamp(each) for each in self._awaited(step)] if step.name in self._pending else []
+
+    def threads(self, step: Step) -> int:
+        cores: int = self._workflow.resource_settings.cores or 1
+        # Snakemake believes `--cores 64` on any machine, so there a job counts as several.
+        return cores if step.on_slots else max(1, cores // usable_cores())
+
+    def gpus(self, step: Step) -> int:
+        return (self._gpus or 0) if step.on_slots else 0
+
+    def take_over_signals(self) -> None:
+        """Left alone, Snakemake waits for its jobs, and a block of iterations takes hours."""
+
+        def stop(number: int, _frame: object) -> None:
+            if self._stopped_by is None:
+                self._stopped_by = number
+                Ownership(self._experiment).dismiss_jobs()
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGTERM, stop)
+
+    def _plan(self) -> list[Step]:
+        workflow = self._workflow
+        if not workflow.is_main_process:
+            return Orders.read(self._experiment).steps
+        if workflow.output_settings.dryrun and needs_download(self._options):
+            say("the corpus has yet to be downloaded, so this shows one shard of each set")
+            return plan_steps(self._options, {TRAIN: 1, DEV: 1})
+        run = Run(self._options)
+        workflow.execute = partial(self._execute, run, workflow.execute)
+        return run.steps
+
+    def _awaited(self, step: Step) -> list[Step]:
+        """The nearest pending steps before this one."""
+        awaited, names, seen = [], list(step.after), set(step.after)
+        for name in names:
+            if name in self._pending:
+                awaited.append(self._by_name[name])
+            else:
+                names += [earlier for earlier in self._by_name[name].after if earlier not in seen]
+                seen.update(self._by_name[name].after)
+        return awaited
+
+    def _execute(self, run: Run, execute: Callable[..., None], **arguments: Any) -> None:
+        kind = arguments["executor_plugin"].common_settings
+        settings = self._workflow.execution_settings
+        settings.lock, settings.ignore_incomplete, settings.keep_metadata = False, True, False
+        self._workflow.dag_settings.rerun_triggers = frozenset()
+        with _short_errors():
+            if kind.touch_exec:
+                raise KorchError("--touch has no meaning here: what is redone depends on content, not times.")
+            self._take_forcing_as_stage(run)
+            if kind.dryrun_exec:
+                self._rehearse(run)
+                execute(**arguments)
+                return
+            with Ownership(self._experiment).own():
+                survey = run.survey()
+                run.prepare(survey, self._gpus)
+                self._pending = set(survey.pending)
+                self._carry_out(partial(execute, **arguments))
+                for line in run.results():
+                    print(line)
+
+    def _take_forcing_as_stage(self, run: Run) -> None:
+        settings = self._workflow.dag_settings
+        stages: dict[str, Stage] = {name: step.stage for name, step in self._by_name.items()}
+        stages |= {stage: stage for stage in STAGES}
+        forced: list[Stage | int] = [stages[name] for name in settings.forcerun if name in stages]
+        forced += ["data"] if settings.forceall else []
+        if forced:
+            forced += [] if run.options.stage is None else [run.options.stage]
+            run.options = run.options.model_copy(update={"stage": min(forced, key=position)})
+            settings.forcerun = set(settings.forcerun) - set(stages)
+
+    def _rehearse(self, run: Run) -> None:
+        """A dry run leaves outdated stamps where they are, so their steps are forced instead."""
+        if not self._experiment.stamps.exists() and not self._experiment.lender:
+            return
+        self._pending = set(run.survey().pending)
+        settings = self._workflow.dag_settings
+        targets = [stage for stage in STAGES if stage in (settings.targets or ())] or STAGES
+        wanted = steps_through(self.steps, targets[-1], self._options.exit_stage)
+        settings.forcerun = {*settings.forcerun, *(self._pending & {step.name for step in wanted})}
+
+    def _carry_out(self, execute: Callable[[], None]) -> None:
+        def explained() -> bool:
+            return self._stopped_by is not None or bool(read_failures(self._experiment))
+
+        quieten(self._workflow, explained)
+        try:
+            execute()
+        except (WorkflowError, KeyboardInterrupt):
+            if self._stopped_by is not None:
+                say("stopped. The same command carries on from here.")
+                sys.exit(128 + self._stopped_by)
+            if failures := read_failures(self._experiment):
+                raise KorchError("\n".join(failures)) from None
+            raise
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (KorchError, OSError) as error:
+        say(f"error: {explain(error)}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

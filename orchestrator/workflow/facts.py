@@ -1,0 +1,87 @@
+"""Facts: all that results depend on, by content. Their names read well in "redoing ...: NAME changed"."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.corpus.data_dir import source_files
+from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.corpus.utterance import Utterance
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.features.config import FeatureConfig
+from orchestrator.options import Options, names_in, show
+from orchestrator.recipe import Inputs
+from orchestrator.workflow.digests import Digests, digest_lines
+
+Facts = Mapping[str, Any]
+
+FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
+SETS, PATHS = "the list of sets", "the audio's location"
+
+
+def audio(name: str) -> str:
+    return f"the {name} set's audio"
+
+
+def archives(name: str) -> str:
+    return f"the location of the {name} set's features"
+
+
+def transcripts(name: str) -> str:
+    return f"the {name} set's transcripts"
+
+
+def pronunciations(name: str) -> str:
+    return f"the pronunciations of the {name} set's words"
+
+
+def is_setting(fact: str) -> bool:
+    return fact == FEATURE_CONFIG or fact in Options.model_fields
+
+
+def gather_facts(
+    options: Options, inputs: Inputs, lexicon: Lexicon, config: FeatureConfig, digests: Digests
+) -> dict[str, Any]:
+    utterances = [each for members in inputs.sets.values() for each in members]
+    contents = digests.of([inputs.lm, *(path for each in utterances for path in source_files(each))])
+    facts = _settings(options)
+    facts[FEATURE_CONFIG] = " ".join(f"--{name}={value}" for name, value in config.settings.items())
+    facts[LEXICON] = digest_lines(sorted(lexicon.pronunciations.items()))
+    facts[LM] = contents[inputs.lm]
+    facts[SETS] = list(inputs.sets)
+    facts[PATHS] = digest_lines((each.audio, each.features) for each in utterances)
+    for name, members in inputs.sets.items():
+        facts[audio(name)] = digest_lines(_sound(each, contents) for each in members)
+        facts[archives(name)] = digest_lines(each.features for each in members if each.features)
+        facts[transcripts(name)] = digest_lines(" ".join((each.id, *each.words)) for each in members)
+    for name in (TRAIN, DEV):
+        # Words that only the decoder knows, and further pronunciations, do not touch training.
+        words = sorted({word for each in inputs.sets[name] for word in each.words})
+        spellings = ((word, lexicon.pronunciations.get(word, [None])[0]) for word in words)
+        facts[pronunciations(name)] = digest_lines([lexicon.units, *spellings])
+    return facts
+
+
+def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
+    """An option that `before` is too old to know counts as having had its default."""
+    before = {**_settings(Options()), **before}
+    return [name for name in dict.fromkeys(names) if before.get(name) != now[name]]
+
+
+def describe_change(fact: str, before: Facts, now: Facts) -> str:
+    if not is_setting(fact):
+        return f"{fact} changed"
+    was = {**_settings(Options()), **before}.get(fact)
+    return f"{fact} was {show(was) or 'empty'}, and is now {show(now[fact]) or 'empty'}"
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    return options.model_dump(mode="json", exclude=set(names_in("input", "running")))
+
+
+def _sound(utterance: Utterance, contents: Mapping[Path, str]) -> str:
+    source = utterance.features or utterance.audio or ""
+    for path in source_files(utterance):
+        source = source.replace(str(path), contents[path])
+    # A path needs quotes in a pipe under one directory, and none under another.
+    return f"{utterance.id} {utterance.speaker} {utterance.segment} " + source.replace("'", "")

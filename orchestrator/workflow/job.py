@@ -1,0 +1,51 @@
+"""What each Snakemake job runs: `python -m orchestrator.workflow.job EXP STEP THREADS`."""
+
+import sys
+from pathlib import Path
+
+from orchestrator.console import say
+from orchestrator.errors import DamagedFileError, KorchError, explain
+from orchestrator.experiment import Experiment
+from orchestrator.workflow.actions import Actions
+from orchestrator.workflow.orders import Orders, report_failure
+from orchestrator.workflow.ownership import Ownership
+from orchestrator.workflow.stamps import Stamps
+
+
+def main(root: str, name: str, threads: str) -> int:
+    experiment = Experiment(Path(root))
+    try:
+        with Ownership(experiment).serve():
+            orders = Orders.read(experiment)
+            step = next(step for step in orders.steps if step.name == name)
+            actions = Actions(orders, int(threads))
+            products = getattr(actions, step.action)(**step.arguments)
+            Stamps(experiment).write(name, products, actions.notes)
+    except KeyboardInterrupt:
+        return 130
+    except (KorchError, OSError) as error:
+        _fail(experiment, name, explain(error) + _discard_if_damaged(experiment, error))
+        return 1
+    return 0
+
+
+def _discard_if_damaged(experiment: Experiment, error: Exception) -> str:
+    """A file can rot without a change to its times. Once it is gone, the next run sees that it is needed."""
+    if not isinstance(error, DamagedFileError):
+        return ""
+    path = Path(error.path).resolve()
+    if not path.is_relative_to(experiment.root.resolve()):
+        return ". Make it again with stage=features in the experiment that it belongs to."
+    path.unlink(missing_ok=True)
+    return ". Run the same command again, and it will be rebuilt."
+
+
+def _fail(experiment: Experiment, name: str, message: str) -> None:
+    try:
+        report_failure(experiment, name, message)
+    except OSError:
+        say(f"error: {message}")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,109 @@
+"""One run of an experiment, from the user's options to the steps that are left to do."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.console import say
+from orchestrator.corpus.arpa import check_arpa
+from orchestrator.corpus.lexicon import read_lexicon
+from orchestrator.disk import require_space
+from orchestrator.errors import KorchError
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.features.config import read_feature_config
+from orchestrator.features.scp import relocate
+from orchestrator.options import Options, Stage
+from orchestrator.recipe import feature_config_path, read_inputs
+from orchestrator.schedule import check_ramp_fits
+from orchestrator.workflow.digests import Digests
+from orchestrator.workflow.facts import gather_facts
+from orchestrator.workflow.lending import check_fit, locate
+from orchestrator.workflow.orders import Orders, clear_failures
+from orchestrator.workflow.position import position
+from orchestrator.workflow.provenance import write_provenance
+from orchestrator.workflow.rewind import rewind
+from orchestrator.workflow.stamps import Stamps
+from orchestrator.workflow.steps import COMBINE, LAST_BLOCK, SCHEDULE, Step, plan_steps, step_name
+from orchestrator.workflow.survey import Survey, Surveyor
+
+
+class Run:
+    def __init__(self, options: Options) -> None:
+        """Reads the user's input, so that its faults show before any job starts."""
+        self.options = options
+        self.experiment = locate(options)
+        self._inputs = read_inputs(options)
+        self._feature_config = read_feature_config(options.feature_type, feature_config_path(options))
+        self._lexicon = read_lexicon(self._inputs.lexicon)
+        check_arpa(self._inputs.lm)
+        train = self._inputs.sets[TRAIN]
+        check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
+        self._protect_users_files()
+        self.steps = plan_steps(options, {name: len(each) for name, each in self._inputs.sets.items()})
+
+    def survey(self) -> Survey:
+        self._digests = Digests(self.experiment.stamps / "digests.json")
+        facts = gather_facts(self.options, self._inputs, self._lexicon, self._feature_config, self._digests)
+        survey = Surveyor(self.experiment, self.options, facts, self._digests).survey(self.steps)
+        borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
+        if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
+            check_fit(self.experiment.lender, facts, self._digests)
+        for line in survey.explain(self.steps):
+            say(line)
+        return survey
+
+    def prepare(self, survey: Survey, gpus: int | None) -> None:
+        """Clear the way for the pending steps."""
+        self._digests.save()
+        clear_failures(self.experiment)
+        for name in self._inputs.sets:
+            if self.experiment.features(name).is_relative_to(self.experiment.root):
+                relocate(self.experiment.features(name))
+        if not survey.pending:
+            return
+        self._check_space(survey)
+        rewind(self.experiment, self.steps, survey)
+        write_provenance(self.experiment, self.options)
+        inputs = self._inputs
+        orders = Orders(self.options, self.steps, inputs.lexicon, inputs.lm, self._feature_config, gpus)
+        orders.write(self.experiment)
+
+    def results(self) -> Iterator[str]:
+        stamps = Stamps(self.experiment)
+        for name in self._inputs.sets:
+            if stamps.read(step_name("score", name)):
+                wer = self.experiment.wer(name)
+                yield f"{wer.read_text().splitlines()[0]} {wer}"
+
+    def _check_space(self, survey: Survey) -> None:
+        shards = [step for step in self.steps if step.action == "extract" and step.name in survey.pending]
+        if not shards:
+            return
+        from orchestrator.features.extract import estimate_bytes
+
+        size = 0
+        for name in {step.arguments["name"] for step in shards}:
+            size += estimate_bytes(
+                self._inputs.sets[name], self._feature_config, self.options.speeds_of(name)
+            )
+            size -= sum(path.stat().st_size for path in self.experiment.features(name).glob("*"))
+        require_space(self.experiment.root, size, "the features")
+
+    def _protect_users_files(self) -> None:
+        root, options = self.experiment.root, self.options
+        if root.exists() and not root.is_dir():
+            raise KorchError(f"exp={root} is a file. Give a directory, which need not exist yet.")
+        if not self.experiment.stamps.exists() and (taken := self.experiment.occupied()):
+            raise KorchError(
+                f"exp={root} is not a korch experiment, and a run would overwrite {taken[0]}. "
+                "Give a new directory."
+            )
+        own_data = self.experiment.data(TRAIN).parent.resolve()
+        given: list[Path] = [path for path in (options.train, options.dev, *options.test) if path]
+        if inside := [path for path in given if path.resolve().is_relative_to(own_data)]:
+            raise KorchError(f"{inside[0]} is in a folder that this run writes. Copy it out of {root}.")
+
+
+def steps_through(steps: list[Step], stage: Stage, exit_stage: Stage | int | None) -> list[Step]:
+    """The steps that make up a target, short of `exit_stage`."""
+    chosen = [step for step in steps if position(step.stage) <= position(stage)]
+    return [step for step in chosen if exit_stage is None or position(step.stage) < position(exit_stage)]

@@ -1,0 +1,145 @@
+"""The steps of a run: what each waits for, and which facts its result depends on."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.errors import KorchError
+from orchestrator.experiment import DEV, TRAIN
+from orchestrator.options import Options, Stage, names_in
+from orchestrator.workflow import facts
+
+DATA, EGS, SCHEDULE, GRAPH = "data.all", "egs.all", "train.schedule", "graph"
+LAST_BLOCK, COMBINE = "train.last", "combine.all"
+
+_UTTERANCES_PER_SHARD = 100
+_MOST_SHARDS = 128
+# Starting a block costs seconds, which hours of training hide.
+_UTTERANCES_PER_BLOCK = 500_000
+_MOST_BLOCKS = 20
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    stage: Stage
+    action: str
+    """A function of `actions`, which is called with `arguments`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    facts: list[str] = field(default_factory=list)
+    """All that the result depends on, also by way of earlier steps."""
+    after: list[str] = field(default_factory=list)
+    follows: list[str] = field(default_factory=list)
+    """Steps that may not give the same bits twice, so that this one is redone whenever they are."""
+    on_slots: bool = False
+
+
+def plan_steps(options: Options, sizes: Mapping[str, int]) -> list[Step]:
+    """In an order that they can run in. `sizes` has each set's number of utterances."""
+    planner = _Planner(options, sizes)
+    steps = [
+        planner.data(),
+        *planner.features(),
+        *planner.egs(),
+        planner.graph(),
+        *planner.training(),
+        *(step for name in sizes if name != TRAIN for step in planner.decoding(name)),
+        planner.report(),
+    ]
+    if len({step.name for step in steps}) < len(steps):
+        raise KorchError(f"two of the sets {', '.join(sizes)} have names that are too alike. Rename one.")
+    return steps
+
+
+def feature_facts(name: str) -> list[str]:
+    return [facts.audio(name), "feature_type", facts.FEATURE_CONFIG, *(["speeds"] if name == TRAIN else [])]
+
+
+def example_facts(name: str) -> list[str]:
+    return [*feature_facts(name), facts.transcripts(name), facts.pronunciations(name), *names_in("egs")]
+
+
+TRAINING_FACTS = [*example_facts(TRAIN), *names_in("data", "network", "train")]
+MODEL_FACTS = [*TRAINING_FACTS, *example_facts(DEV)]
+_GRAPH_FACTS = [facts.LEXICON, facts.LM, facts.transcripts(TRAIN)]
+
+
+def step_name(action: str, name: str, *shard: int) -> str:
+    return ".".join([action, re.sub(r"[^A-Za-z0-9_-]", "_", name), *map(str, shard)])
+
+
+class _Planner:
+    def __init__(self, options: Options, sizes: Mapping[str, int]) -> None:
+        self._options, self._sizes = options, sizes
+        self._borrowed = (TRAIN, DEV) if options.egs_dir else ()
+        self._scored = [name for name in sizes if name != TRAIN]
+        # The square root keeps shards worth their start-up, and still fills a large machine or a queue.
+        self._shards = {
+            name: min(math.ceil(math.sqrt(2 * size / _UTTERANCES_PER_SHARD)), size, _MOST_SHARDS)
+            for name, size in sizes.items()
+        }
+
+    def data(self) -> Step:
+        lists = [fact(name) for name in self._sizes for fact in (facts.audio, facts.transcripts)]
+        return Step(DATA, "data", "write_data", {"shards": self._shards}, [*lists, facts.PATHS])
+
+    def features(self) -> Iterator[Step]:
+        for name, shards in self._shards.items():
+            if name in self._borrowed:
+                continue
+            depends = [*feature_facts(name), facts.archives(name)]
+            parts = [step_name("features", name, shard) for shard in range(shards)]
+            for shard, part in enumerate(parts):
+                yield Step(part, "features", "extract", {"name": name, "shard": shard}, depends, [DATA])
+            arguments = {"name": name, "shards": shards}
+            yield Step(step_name("cmvn", name), "features", "gather", arguments, depends, parts, parts)
+
+    def egs(self) -> Iterator[Step]:
+        if not self._borrowed:
+            depends = [*example_facts(TRAIN), *example_facts(DEV)]
+            yield Step(EGS, "egs", "make_egs", {}, depends, [*self._features(TRAIN), *self._features(DEV)])
+
+    def graph(self) -> Step:
+        return Step(GRAPH, "decode", "make_graph", {}, _GRAPH_FACTS, [DATA])
+
+    def training(self) -> Iterator[Step]:
+        # The graph comes first, so that a bad LM shows before days of training, not after.
+        inputs = [GRAPH] if self._borrowed else [GRAPH, EGS]
+        yield Step(SCHEDULE, "train", "write_schedule", {}, TRAINING_FACTS, inputs)
+        seen = self._sizes[TRAIN] * len(self._options.speeds) * self._options.num_epochs
+        blocks = self._options.num_blocks or min(math.ceil(seen / _UTTERANCES_PER_BLOCK), _MOST_BLOCKS)
+        previous = SCHEDULE
+        for block in range(1, blocks + 1):
+            name = LAST_BLOCK if block == blocks else f"train.{block}_of_{blocks}"
+            arguments = {"block": block, "blocks": blocks}
+            yield Step(name, "train", "train_block", arguments, TRAINING_FACTS, [previous], on_slots=True)
+            previous = name
+        yield Step(COMBINE, "combine", "combine", {}, MODEL_FACTS, [previous], [previous], on_slots=True)
+
+    def decoding(self, name: str) -> Iterator[Step]:
+        whole = {"name": name, "shards": self._shards[name]}
+        forward, depends = step_name("forward", name), [*MODEL_FACTS, *feature_facts(name)]
+        inputs = [COMBINE, *self._features(name)]
+        yield Step(forward, "decode", "forward", whole, depends, inputs, [COMBINE], on_slots=True)
+
+        depends = [*depends, *_GRAPH_FACTS, *names_in("search", "sweep")]
+        inputs = [forward] if name == DEV else [forward, step_name("hyp", DEV)]
+        parts = [step_name("search", name, shard) for shard in range(self._shards[name])]
+        for shard, part in enumerate(parts):
+            yield Step(part, "decode", "search", {"name": name, "shard": shard}, depends, inputs, [forward])
+        gathered = step_name("hyp", name)
+        yield Step(gathered, "decode", "gather_hypotheses", whole, depends, parts, parts)
+
+        depends = [*depends, facts.transcripts(name)]
+        yield Step(
+            step_name("score", name), "score", "score", {"name": name}, depends, [gathered], [gathered]
+        )
+
+    def report(self) -> Step:
+        scores = [step_name("score", name) for name in self._scored]
+        return Step("report.all", "report", "report", {"sets": self._scored}, [facts.SETS], scores, scores)
+
+    def _features(self, name: str) -> list[str]:
+        return [] if name in self._borrowed else [step_name("cmvn", name)]
