@@ -2,18 +2,15 @@
 
 import io
 import os
-import re
-import struct
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from orchestrator.corpus.container import inspect_container
 from orchestrator.corpus.sources import audio_files, is_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
@@ -22,10 +19,9 @@ from orchestrator.errors import InputError
 MAX_OVERSHOOT_SECONDS = 0.5
 
 _FULL_SCALE = 32768
-# A program that streams a WAV file cannot know its length, and writes 0 or a number near 2 or 4 GiB.
-_STREAMED_WAV_BYTES = 0x7FFF0000
 _UNKNOWN_FRAMES = 2**63 - 1
-_SPHERE_HEADER_BYTES = 1024
+# Encoders differ by a frame or two in the length that they state.
+_MP3_SLACK_SAMPLES = 2 * 1152
 _STDERR_LINES = 5
 _GUESSED_BYTES_PER_SECOND = 16_000
 _GUESSED_SECONDS = 10.0
@@ -61,8 +57,7 @@ class AudioReader:
         if utterance.audio is None:
             raise InputError(utterance.id, None, "the utterance has no audio. Add it to wav.scp.")
         try:
-            with self._open(utterance.audio) as sound:
-                return Audio(self._mono(_read_segment(sound, utterance.segment)), sound.samplerate)
+            return self._decode(utterance.audio, utterance.segment)
         except soundfile.LibsndfileError as error:
             problem = (
                 f"cannot decode the audio ({error.error_string.rstrip('.')}). "
@@ -74,21 +69,28 @@ class AudioReader:
             problem = str(error)
         raise InputError(utterance.audio, None, f"utterance {utterance.id}: {problem}")
 
-    @contextmanager
-    def _open(self, audio: str) -> Iterator[soundfile.SoundFile]:
+    def _decode(self, audio: str, segment: tuple[float, float] | None) -> Audio:
         if is_pipe(audio) and self._last_pipe[0] != audio:
             self._last_pipe = (audio, _run_pipe(audio))
         with io.BytesIO(self._last_pipe[1]) if is_pipe(audio) else open(audio, "rb") as stream:
-            size = stream.seek(0, os.SEEK_END)
-            if size == 0:
+            if stream.seek(0, os.SEEK_END) == 0:
                 raise _AudioError("the audio is empty. Replace it, or remove the utterance.")
-            repaired = _check_wav_length(stream, size, streamed=is_pipe(audio))
-            # Given a path, libsndfile reads the file itself, without a call into Python for each block.
-            source = repaired or (stream if is_pipe(audio) else os.fsencode(audio))
+            container = inspect_container(stream)
+            # A program that ended well has written all it had, whatever length it first announced.
+            if container.is_cut and not is_pipe(audio):
+                raise _AudioError(_CUT)
             stream.seek(0)
+            # Given a path, libsndfile reads the file itself, without a call into Python for each block.
+            source = container.repaired or (stream if is_pipe(audio) else os.fsencode(audio))
             with soundfile.SoundFile(source) as sound:
-                _check_length(sound, stream)
-                yield sound
+                if sound.frames == _UNKNOWN_FRAMES:
+                    raise _AudioError("the audio is cut short, or does not give its length. Encode it again.")
+                channels, missing = _read_segment(sound, segment)
+                if sound.format == "MP3":
+                    missing = missing - _MP3_SLACK_SAMPLES if container.has_mp3_length else 0
+                if missing > 0:
+                    raise _AudioError(_CUT)
+                return Audio(self._mono(channels), sound.samplerate)
 
     def _mono(self, channels: NDArray[np.float32]) -> NDArray[np.float32]:
         if self._channel is not None and self._channel >= channels.shape[1]:
@@ -130,50 +132,10 @@ def _run_pipe(pipe: str) -> bytes:
     return result.stdout
 
 
-def _check_wav_length(stream: BinaryIO, size: int, *, streamed: bool) -> BinaryIO | None:
-    """libsndfile reads a cut WAV file as a shorter one, and one whose header says 0 as empty.
-
-    This refuses the first, and returns a repaired copy of the second.
-    """
-    stream.seek(0)
-    riff = stream.read(12)
-    if riff[:4] != b"RIFF" or riff[8:] != b"WAVE":
-        return None
-    while len(chunk := stream.read(8)) == 8:
-        name, declared = struct.unpack("<4sI", chunk)
-        if name != b"data":
-            stream.seek(declared + declared % 2, os.SEEK_CUR)
-            continue
-        start = stream.tell()
-        present = size - start
-        if present < declared < _STREAMED_WAV_BYTES and not streamed:
-            raise _AudioError(_CUT)
-        if declared == 0 and present:
-            stream.seek(0)
-            repaired = io.BytesIO(stream.read())
-            repaired.getbuffer()[start - 4 : start] = struct.pack("<I", min(present, 0xFFFFFFFF))
-            return repaired
-        return None
-    raise _AudioError(_CUT)
-
-
-def _check_length(sound: soundfile.SoundFile, stream: BinaryIO) -> None:
-    """Cuts in other formats that libsndfile passes over."""
-    if sound.frames == _UNKNOWN_FRAMES:
-        raise _AudioError("the audio is cut short, or does not give its length. Copy or encode it again.")
-    if sound.format == "OGG" and "lacks an end-of-stream bit" in sound.extra_info:
-        raise _AudioError(_CUT)
-    if sound.format == "NIST":
-        position = stream.tell()
-        stream.seek(0)
-        declared = re.search(rb"sample_count -i ([0-9]+)", stream.read(_SPHERE_HEADER_BYTES))
-        stream.seek(position)
-        # Some corpora count the samples of all channels together.
-        if declared and int(declared[1]) > sound.frames * sound.channels:
-            raise _AudioError(_CUT)
-
-
-def _read_segment(sound: soundfile.SoundFile, segment: tuple[float, float] | None) -> NDArray[np.float32]:
+def _read_segment(
+    sound: soundfile.SoundFile, segment: tuple[float, float] | None
+) -> tuple[NDArray[np.float32], int]:
+    """[samples, channels], and how many samples fewer that is than the header promised."""
     first, last = 0, sound.frames
     if segment:
         start, end = segment
@@ -188,7 +150,4 @@ def _read_segment(sound: soundfile.SoundFile, segment: tuple[float, float] | Non
             last = min(round(end * sound.samplerate), last)
         sound.seek(first)
     channels: NDArray[np.float32] = sound.read(last - first, dtype="float32", always_2d=True)
-    # An MP3 file need not state its length, and then libsndfile's figure is an estimate.
-    if len(channels) < (last - first) * (0.9 if sound.format == "MP3" else 1):
-        raise _AudioError(_CUT)
-    return channels
+    return channels, last - first - len(channels)

@@ -160,7 +160,7 @@ def _parse_segment(line: str) -> tuple[str, tuple[float, float]]:
         raise ValueError(f"expected `RECORDING START END`, in seconds such as 1.5, not `{line}`.") from None
     if not (0 <= start < math.inf and (start < end < math.inf or end == -1)):
         raise ValueError(
-            f"the segment runs from {fields[1]} to {fields[2]}. Start at 0 or later, and end after that or at -1."
+            f"the segment runs from {fields[1]} to {fields[2]}. Give 0 <= START < END, or -1 as END."
         )
     return recording, (start, end)
 

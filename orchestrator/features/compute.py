@@ -20,8 +20,6 @@ _FRAME_FIELDS = {
 }
 _MEL_FIELDS = {"high-freq": "high_freq", "low-freq": "low_freq", "num-mel-bins": "num_bins"}
 _APPLIED_TO_SAMPLES = ("channel", "dither")
-# The binding takes Python floats, at 32 bytes each, so a long recording goes in piece by piece.
-_SAMPLES_PER_CALL = 1 << 20
 
 
 class FeatureComputer:
@@ -46,9 +44,8 @@ class FeatureComputer:
             random = np.random.default_rng(xxhash.xxh3_64_intdigest(dither_seed.encode()))
             samples = samples + np.float32(dither) * random.standard_normal(len(samples), np.float32)
         extractor = self._extractor_type(self._options)
-        for start in range(0, len(samples), _SAMPLES_PER_CALL):
-            piece = samples[start : start + _SAMPLES_PER_CALL]
-            extractor.accept_waveform(self._config.sample_rate, piece.tolist())
+        # The binding reads sample by sample, which is quicker from a memoryview than from an array or a list.
+        extractor.accept_waveform(self._config.sample_rate, samples.data)
         extractor.input_finished()
         features = np.empty((extractor.num_frames_ready, self._config.dim), np.float32)
         for frame in range(len(features)):

@@ -3,8 +3,10 @@
 An index is an `.npz` file: a zip of plain arrays, whose CRCs reveal damage, with no pickle in it.
 """
 
+import io
 import json
 import zipfile
+import zlib
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +21,9 @@ FORMAT_VERSION = 1
 
 # `size` and `checksum` are those of the encoded matrix, and `frames` those of the part that is used.
 ENTRY = np.dtype([("offset", "<i8"), ("size", "<i8"), ("checksum", "<u8"), ("frames", "<i8")])
+
+# What zipfile raises depends on the byte that was hit.
+_SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,14 @@ class _Index:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            with zipfile.ZipFile(path) as archive:
-                check_version(path, int(_read_array(archive, "format_version")), FORMAT_VERSION)
-                arrays = {field.name: _read_array(archive, field.name) for field in fields(cls)}
+            content = path.read_bytes()
         except FileNotFoundError:
             raise DamagedFileError(path, "it is missing") from None
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError):
+        try:
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                check_version(path, int(_read_array(archive, "format_version")), FORMAT_VERSION)
+                arrays = {field.name: _read_array(archive, field.name) for field in fields(cls)}
+        except _SIGNS_OF_DAMAGE:
             raise DamagedFileError(path, "it is cut short or overwritten") from None
         values: dict[str, Any] = {
             name: _unpack_strings(array) if array.dtype == np.uint8 else array
@@ -80,8 +87,8 @@ class SetIndex(_Index):
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    with archive.open(f"{name}.npy") as stream:
-        return np.lib.format.read_array(stream, allow_pickle=False)
+    # Read whole, so that the CRC is checked before numpy believes the array's header.
+    return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
 
 
 def _pack_strings(strings: list[str]) -> NDArray[np.uint8]:

@@ -93,7 +93,7 @@ class FeatureSet:
         return features
 
     def scale(self) -> NDArray[np.float32]:
-        """[dim]: 1 / the standard deviation of all that `__getitem__` returns, or 1 where that is constant."""
+        """[dim]: 1 / the standard deviation of all that `__getitem__` returns; 1 where it is constant."""
         variance = np.where(self._variance > _CONSTANT_VARIANCE, self._variance, 1)
         return np.asarray(1 / np.sqrt(variance), np.float32)
 

@@ -10,7 +10,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from kaldiio.compression_header import GlobalHeader, PerColHeader
@@ -25,7 +25,7 @@ Matrix = NDArray[np.floating]
 _BINARY = b"\0B"
 _PLAIN_SHAPE = struct.Struct("<xixi")
 _COMPRESSED_SHAPE = struct.Struct("<8xii")
-_VALUE_TYPES = {
+_VALUE_TYPES: dict[bytes, np.dtype[Any]] = {
     b"FM": np.dtype("<f4"),
     b"DM": np.dtype("<f8"),
     b"CM": np.dtype("u1"),
