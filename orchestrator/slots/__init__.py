@@ -1,0 +1,1 @@
+"""GPU inventory, host-wide locks and resident workers. Knows nothing of speech or torch."""

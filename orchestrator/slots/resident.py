@@ -1,0 +1,103 @@
+"""The pool's books on one worker: which job runs in which lane, and since when."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.slots import joblog
+from orchestrator.slots.process import WorkerProcess
+from orchestrator.slots.protocol import encode
+from orchestrator.slots.sharing import Sharing
+from orchestrator.slots.source import Slot
+
+# A hand-over costs a worker's start, so a turn on a contested GPU lasts this many of those.
+TURN_IN_STARTS = 10
+LONGEST_TURN_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    payload: dict[str, Any]
+    log: Path
+
+
+@dataclass
+class Task:
+    """A job, with what has happened to it."""
+
+    index: int
+    job: Job
+    attempts: int = 0
+    crashes: int = 0
+
+
+@dataclass
+class Attempt:
+    task: Task
+    lane: int
+    warm: bool  # whether the lane has run a job before
+    start: float = field(default_factory=time.time)
+    seconds: float = 0.0
+    device_seconds: float = 0.0
+    silence: float = 0.0  # seconds for which the pool has listened in vain
+
+
+class Resident:
+    def __init__(self, number: int, slot: Slot, process: WorkerProcess) -> None:
+        self.number = number
+        self.slot = slot
+        self.process = process
+        self.host = ""
+        self.device = ""
+        self.sharing: Sharing | None = None  # known once the worker is up
+        self.running: dict[int, Attempt] = {}  # by the job's index
+        self.lanes_used = 0
+        self.retiring = False  # takes no more jobs, and is replaced when those in flight end
+        self.silence = 0.0  # seconds for which the pool has waited for it to be up
+        self.born = self._counted_until = time.monotonic()
+        self._turn_ends = float("inf")
+
+    def arrive(self, host: str, device: str, sharing: Sharing) -> None:
+        self.host, self.device, self.sharing = host, device, sharing
+        now = time.monotonic()
+        self._turn_ends = now + min(TURN_IN_STARTS * (now - self.born), LONGEST_TURN_SECONDS)
+
+    @property
+    def had_turn(self) -> bool:
+        return self.lanes_used > 0 and time.monotonic() >= self._turn_ends
+
+    def accepts(self, task: Task) -> bool:
+        if self.sharing is None or self.retiring or len(self.running) >= self.sharing.lanes:
+            return False
+        # A job that has been in a crash runs alone, so that its neighbours do not share the blame twice.
+        return not self.running or not (task.crashes or any(a.task.crashes for a in self.running.values()))
+
+    def begin(self, task: Task) -> None:
+        assert self.sharing
+        lane = min(set(range(len(self.running) + 1)) - {attempt.lane for attempt in self.running.values()})
+        job, splits = task.job, self.sharing.splits
+        message = encode(
+            "job", id=task.index, lane=lane, payload=job.payload, log=str(job.log.absolute()), splits=splits
+        )
+        place = f"slot {self.number} ({self.device} on {self.host})"
+        joblog.write_header(job.log, f"{place}: {json.dumps(job.payload)[:2000]}", append=task.attempts > 0)
+        task.attempts += 1
+        self._count_time()
+        self.running[task.index] = Attempt(task, lane, warm=lane < self.lanes_used)
+        self.lanes_used = max(self.lanes_used, lane + 1)
+        self.process.send(message)
+
+    def end(self, index: int, status: int, remark: str = "") -> Attempt:
+        self._count_time()
+        attempt = self.running.pop(index)
+        joblog.write_footer(attempt.task.job.log, status, attempt.seconds, remark)
+        return attempt
+
+    def _count_time(self) -> None:
+        now = time.monotonic()
+        for attempt in self.running.values():
+            attempt.seconds += now - self._counted_until
+            attempt.device_seconds += (now - self._counted_until) / len(self.running)
+        self._counted_until = now

@@ -1,0 +1,43 @@
+"""Where a pool's slots come from, and how a worker is started in one."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """The right to start one worker. The worker says, once it is up, on which host and device it is."""
+
+    name: str  # for messages; a slot that is offered again has the same name
+    environment: Mapping[str, str] = field(default_factory=dict)
+    launcher: Sequence[str] = ()  # goes in front of the worker's command, as `srun` would
+    descriptors: Sequence[int] = ()  # locks that the worker inherits
+    start_timeout: float = 900  # seconds; infinite for a worker that waits in a queue
+
+
+class SlotSource(Protocol):
+    """No method blocks. One that finds that no slot will ever come raises a KorchError."""
+
+    def acquire(self, wanted: int) -> list[Slot]:
+        """The further slots that can be had now, towards `wanted` in all. The pool keeps asking."""
+
+    def release(self, slot: Slot) -> None:
+        """Its worker has ended."""
+
+    def owed(self, had_turn: Collection[Slot], useful: int) -> list[Slot]:
+        """Between iterations: the slots that other runs should have."""
+
+    def fault(self, slot: Slot) -> str | None:
+        """Why the slot's worker should be stopped at once."""
+
+    def memory(self, slot: Slot) -> tuple[int, int] | None:
+        """Bytes used and in all on the slot's GPU, if known."""
+
+    def rest(self, slot: Slot, seconds: float) -> None:
+        """Do not offer this slot again for a while."""
+
+    def condemn(self, slot: Slot, reason: str) -> None:
+        """Never offer this slot again."""
+
+    def close(self) -> None: ...
