@@ -28,7 +28,7 @@ def identity(status: os.stat_result) -> str:
 
 def digest_file(path: Path) -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def digest_lines(lines: Iterable[object]) -> str:

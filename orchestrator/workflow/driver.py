@@ -4,6 +4,7 @@ Snakemake judges by file times, and its locks outlast a crash, so korch takes bo
 for that exist only once the Snakefile has been parsed; hence the wrapper around `Workflow.execute`.
 """
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -50,7 +51,9 @@ class Driver:
 
     def target_inputs(self, stage: Stage, _wildcards: object) -> list[str]:
         chosen = steps_through(self.steps, stage, self._options.exit_stage)
-        return [self.stamp(step) for step in chosen if step.name in self._pending]
+        # Blocks that are not pending may have no stamp, if training was cut into blocks differently.
+        stamps = [(step, self.stamp(step)) for step in chosen]
+        return [stamp for step, stamp in stamps if step.name in self._pending or os.path.exists(stamp)]
 
     def step_inputs(self, step: Step, _wildcards: object) -> list[str]:
         """Only steps that are to run, since Snakemake would rerun whatever follows one of them."""

@@ -22,7 +22,7 @@ class Orders:
     gpus: int | None
 
     def write(self, experiment: Experiment) -> None:
-        fields = {
+        fields: dict[str, object] = {
             "options": self.options.model_dump(mode="json"),
             "steps": [asdict(step) | {"facts": []} for step in self.steps],
             "lexicon": str(self.lexicon),
