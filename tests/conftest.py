@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.needs import require
+from tests.workflow.project import Project, cleaning_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -28,3 +29,25 @@ def kaldi_env():
     path = os.pathsep.join(folders)
     require(shutil.which("copy-feats", path=path), "needs Kaldi's programs; set KORCH_TEST_KALDI")
     return {**os.environ, "PATH": path}
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A working directory with a tiny corpus, in which nothing has run."""
+    with cleaning_up(Project.create(tmp_path / "project")) as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The tiny project after an unbroken run. Read it only."""
+    unbroken = Project.create(tmp_path_factory.mktemp("reference") / "project")
+    unbroken.output = unbroken.run()
+    return unbroken
+
+
+@pytest.fixture
+def finished(reference, tmp_path):
+    """A copy of the reference, to change."""
+    with cleaning_up(reference.copy(tmp_path / "project")) as copy:
+        yield copy

@@ -3,12 +3,18 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import soundfile
 from safetensors.numpy import load_file
+
+from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
 
 ROOT = Path(__file__).parent.parent.parent
 DIGITS = ROOT / "recipes/digits/data"
@@ -139,6 +145,20 @@ class Project:
         return found
 
 
+@contextmanager
+def cleaning_up(project):
+    try:
+        yield project
+    finally:
+        kill(project.processes())
+
+
+def kill(pids, number=signal.SIGKILL):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -148,12 +168,11 @@ def wait_until(condition, seconds=180):
 
 
 def _copy_utterances(source, target, chosen):
-    target.mkdir()
-    for name in ("text", "utt2spk"):
-        (target / name).write_text("".join((source / name).read_text().splitlines(keepends=True)[chosen]))
-    lines = []
-    for line in (source / "wav.scp").read_text().splitlines()[chosen]:
-        utterance, audio = line.split()
-        copy = Path(shutil.copy(source / audio, target.parent / "audio"))
-        lines.append(f"{utterance} data/audio/{copy.name}\n")
-    (target / "wav.scp").write_text("".join(lines))
+    """Each into a WAV file of its own, named by a relative path."""
+    utterances = []
+    for utterance in read_data_dir(source)[chosen]:
+        samples, rate = soundfile.read(utterance.audio, dtype="int16")
+        start, end = (round(seconds * rate) for seconds in utterance.segment or (0, len(samples) / rate))
+        soundfile.write(target.parent / f"audio/{utterance.id}.wav", samples[start:end], rate)
+        utterances.append(replace(utterance, audio=f"data/audio/{utterance.id}.wav", segment=None))
+    write_data_dir(target, utterances)
