@@ -60,6 +60,7 @@ class Claimant:
         self._ticket: PostedNotice | None = None
         self._said: set[tuple[Gpu, str]] = set()
         self._occupied_since: dict[Gpu, float] = {}
+        self._resting_until: dict[Gpu, float] = {}
         if inventory.numbering_is_ambiguous():
             warn(
                 "this host mixes GPU models, so numbers in CUDA_VISIBLE_DEVICES are read as nvidia-smi's. "
@@ -77,14 +78,17 @@ class Claimant:
                 warn(f"{gpu} ({gpu.uuid}) is left out: {fault}")
         return [gpu for gpu, fault in faults.items() if not fault]
 
-    def take(self, wanted: int, avoid: Collection[Gpu] = ()) -> Claim | None:
+    def take(self, wanted: int) -> Claim | None:
         """One of the `wanted` further claims, if it can be had now. Otherwise keep a place in the queue."""
         usable = self.usable()
         needs = min(self.gpus_per_claim, len(usable))
         notices = self._directory.notices()
         holders = {gpu: fairness.holders(notices, lock_name(gpu.uuid)) for gpu in usable}
         occupants = {gpu: who for gpu in usable if not holders[gpu] and (who := self._occupant(gpu))}
-        candidates = [gpu for gpu in usable if gpu not in occupants and gpu not in avoid]
+        now = time.monotonic()
+        candidates = [
+            gpu for gpu in usable if gpu not in occupants and now >= self._resting_until.get(gpu, 0)
+        ]
         # Reserving some GPUs while the rest may stay out of reach for days would only idle them.
         ticket = self._queue(candidates if len(candidates) >= needs else [], needs, wanted)
         notices = [*(n for n in notices if not (n.waiting and n.run == ticket.run)), ticket]
@@ -111,6 +115,10 @@ class Claimant:
         turns = [name for name, claim in names.items() if claim in had_turn]
         owed = fairness.owed(self._directory.notices(), self._identity.run, turns, useful)
         return [names[name] for name in owed if name in names]
+
+    def rest(self, gpu: Gpu, seconds: float) -> None:
+        """Pass over a GPU that looked free and then refused a job."""
+        self._resting_until[gpu] = time.monotonic() + seconds
 
     def release(self, claim: Claim) -> None:
         self._claims.remove(claim)
@@ -189,14 +197,11 @@ class Claimant:
         self._occupied_since = {gpu: self._occupied_since.get(gpu, now) for gpu in occupants}
         ours = [claim.posted.notice for claim in self._claims]
         found = [(gpu, n.run, str(n)) for gpu, notices in holders.items() for n in notices if n not in ours]
-        found += [
-            (gpu, who, who)
-            for gpu, who in occupants.items()
-            if now - self._occupied_since[gpu] > LINGERING_SECONDS
-        ]
+        found += [(gpu, who, who) for gpu, who in occupants.items()]
         self.obstacles = [f"{gpu} is held by {who}" for gpu, _, who in found]
         for gpu, identity, who in found:
-            if self._is_news(gpu, identity):
+            lingering = gpu in occupants and now - self._occupied_since[gpu] < LINGERING_SECONDS
+            if not lingering and self._is_news(gpu, identity):
                 say(f"waiting for {gpu}, which is held by {who}")
 
     def _is_news(self, gpu: Gpu, fact: str) -> bool:

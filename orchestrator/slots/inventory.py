@@ -10,7 +10,7 @@ import pynvml
 
 from orchestrator.errors import KorchError
 from orchestrator.slots.visible import Gpu, hides_all, select_visible
-from orchestrator.slots.wording import counted, gibibytes
+from orchestrator.slots.wording import counted
 
 MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 CPU_ADVICE = "To run on the CPU instead, set use_gpu=no or an empty CUDA_VISIBLE_DEVICES."
@@ -177,10 +177,6 @@ class Inventory:
         self.all += found
         for gpu in found:
             self.fault(gpu)  # notes the memory errors so far
-
-
-def describe_memory(memory: Memory | None) -> str:
-    return f"{memory.used / 2**30:.1f} of {gibibytes(memory.total)}" if memory else "unknown"
 
 
 def _instances(card: Gpu, card_handle: Any) -> dict[Gpu, Any]:

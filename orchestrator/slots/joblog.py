@@ -31,6 +31,11 @@ def succeeded(path: LogPath) -> bool | None:
     return endings[-1] == "code 0" if endings else None
 
 
+def last_output(path: LogPath) -> str:
+    """What the job itself wrote last."""
+    return "\n".join(line for line in _end(path).splitlines() if not line.startswith("#"))
+
+
 def excerpt(path: LogPath, lines: int = 20) -> str:
     """The end of a log, for an error message."""
     last = _end(path).splitlines()[-lines:]

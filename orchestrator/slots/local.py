@@ -26,7 +26,6 @@ class LocalSlots:
         self._claimant: Claimant | None = None  # None when the slots are cores
         self._capacity = 0
         self._held: dict[Slot, Claim | None] = {}
-        self._resting: dict[Gpu, float] = {}
         self._next_poll = 0.0
         self._patience = PATIENCE.get(request.use_gpu or "")
         self._first_refusal: float | None = None
@@ -74,8 +73,8 @@ class LocalSlots:
         return (memory.used, memory.total) if memory else None
 
     def rest(self, slot: Slot, seconds: float) -> None:
-        if gpu := self._gpu(slot):
-            self._resting[gpu] = time.monotonic() + seconds
+        if (gpu := self._gpu(slot)) and self._claimant:
+            self._claimant.rest(gpu, seconds)
 
     def condemn(self, slot: Slot, reason: str) -> None:
         gpu = self._gpu(slot)
@@ -137,9 +136,8 @@ class LocalSlots:
             return []
         self._next_poll = now + POLL_SECONDS
         wanted = min(wanted, len(claimant.usable()))
-        resting = [gpu for gpu, until in self._resting.items() if now < until]
         slots = []
-        while len(self._held) < wanted and (claim := claimant.take(wanted - len(self._held), resting)):
+        while len(self._held) < wanted and (claim := claimant.take(wanted - len(self._held))):
             slots.append(Slot(str(claim.gpus[0]), claim.environment, descriptors=claim.descriptors))
             self._held[slots[-1]] = claim
             self._patience = None
