@@ -45,7 +45,8 @@ def commit(fault):
         os._exit(7)
     if fault == "hang":
         threading.Event().wait()
-    os.kill(os.getpid(), {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
+    # To this thread: one sent to the process could arrive after the job had replied.
+    signal.raise_signal({"kill": signal.SIGKILL, "stop": signal.SIGSTOP}[fault])
 
 
 def wait_until(condition, context):
@@ -63,8 +64,6 @@ def handle(payload, context):
         attempt = count(payload["name"])
         if attempt < len(faults):
             commit(faults[attempt])
-    if payload.get("lose", 0) == DEVICE:
-        commit("lost")
     if "touch" in payload:
         Path(payload["touch"]).write_text(f"{os.getpid()} {DEVICE}\n")
     if "until" in payload:
