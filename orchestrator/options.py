@@ -155,14 +155,17 @@ def show(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def check_options(values: Mapping[str, Any]) -> Options:
+def check_options(values: Mapping[str, Any], files: Mapping[str, Path] | None = None) -> Options:
+    """`files` says which options were read from a file, so that an error can name it."""
     try:
         return Options.model_validate(values)
     except ValidationError as error:
         faults: dict[str, list[ErrorDetails]] = {}
         for details in error.errors():
             faults.setdefault(str(details["loc"][0]), []).append(details)
-        raise KorchError("\n".join(_describe(*fault) for fault in faults.items())) from None
+        places = {name: f"{path}: " for name, path in (files or {}).items()}
+        lines = (places.get(name, "") + _describe(name, details) for name, details in faults.items())
+        raise KorchError("\n".join(lines)) from None
 
 
 def _describe(name: str, faults: list[ErrorDetails]) -> str:

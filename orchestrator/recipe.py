@@ -33,8 +33,10 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     recipe = given.get("recipe") or (None if given.get("train") else DEFAULT_RECIPE)
     if recipe is None:
         return check_options(given)
-    own = _read_config(_folder(str(recipe)) / "config.yaml")
-    return check_options({"exp": Path("exp", Path(str(recipe)).name), **own, **given, "recipe": recipe})
+    path = _folder(str(recipe)) / "config.yaml"
+    own = _read_config(path)
+    values = {"exp": Path("exp", path.parent.name), **own, **given, "recipe": recipe}
+    return check_options(values, dict.fromkeys(own.keys() - given.keys(), path))
 
 
 def feature_config_path(options: Options) -> Path:
@@ -116,8 +118,4 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(path, mark and mark.line + 1, f"{problem}. Write `name: value` lines.") from None
     if not isinstance(values, dict):
         raise InputError(path, None, "it holds no options. Write `name: value` lines.")
-    try:
-        check_options(values)
-    except KorchError as error:
-        raise InputError(path, None, str(error)) from None
     return values

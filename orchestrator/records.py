@@ -1,7 +1,6 @@
 """`jobs.jsonl`: a line of JSON for each job that has run."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,6 @@ from typing import Any
 from orchestrator.files import check_version
 
 FORMAT_VERSION = 1
-
-# Far longer than any record.
-_TAIL_BYTES = 1 << 16
 
 
 def append_record(path: Path, record: Mapping[str, Any]) -> None:
@@ -43,7 +39,6 @@ def drop_torn_line(path: Path) -> None:
     if not path.exists():
         return
     with path.open("rb+") as stream:
-        start = stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        tail = stream.read()
-        if not tail.endswith(b"\n"):
-            stream.truncate(start + tail.rfind(b"\n") + 1)
+        whole = sum(len(line) for line in stream if line.endswith(b"\n"))
+        if whole < stream.tell():
+            stream.truncate(whole)

@@ -17,16 +17,22 @@ class Pieces:
     def __init__(self, frames: Array, per_epoch: int, minibatch_size: int, seed: int) -> None:
         self._frames = frames
         self._per_epoch = per_epoch
+        self._minibatch_size = minibatch_size
         self._seed = seed
         self._steps = max(1, min(round(len(frames) / per_epoch / minibatch_size), len(frames) // per_epoch))
         self._epoch = -1
 
-    def minibatches(self, piece: int) -> list[Array]:
-        """The examples of each minibatch of a piece. Pieces count on across epochs."""
+    def minibatches(self, piece: int, minibatch_size: int | None = None) -> list[Array]:
+        """The examples of each minibatch of a piece. Pieces count on across epochs.
+
+        A smaller `minibatch_size` divides the same examples further.
+        """
         epoch, place = divmod(piece, self._per_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
-        return [self._order[self._bounds[k] : self._bounds[k + 1]] for k in self._deal[place]]
+        whole = [self._order[self._bounds[k] : self._bounds[k + 1]] for k in self._deal[place]]
+        parts = self._minibatch_size // (minibatch_size or self._minibatch_size)
+        return [part for examples in whole for part in np.array_split(examples, min(parts, len(examples)))]
 
     def _shuffle(self, epoch: int) -> None:
         random = np.random.default_rng([self._seed, epoch])

@@ -55,10 +55,9 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     optimizer.start_job(start.fields["steps"], payload["learning_rate"], payload["weight_decay"], dtype)
 
     egs = lane.egs(payload["egs"], TRAIN)
-    cut = payload["pieces_per_epoch"], payload["minibatch"], payload["seed"]
-    requests = lane.keep("pieces", (payload["egs"], cut), lambda: Pieces(egs.frames, *cut)).minibatches(
-        payload["piece"]
-    )
+    cut = payload["pieces_per_epoch"], payload["minibatch_size"], payload["seed"]
+    pieces = lane.keep("pieces", (payload["egs"], cut), lambda: Pieces(egs.frames, *cut))
+    requests = pieces.minibatches(payload["piece"], payload["minibatch"])
     minibatches = _read(lane, payload, TRAIN, description, requests)
     total, outputs = run_steps(lane, network, optimizer, minibatches, description, payload, context)
 

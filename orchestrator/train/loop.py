@@ -24,6 +24,8 @@ _MOST_FALLBACKS = 3
 # A shorter job is cheaper to run again after a power loss than to force onto the disk.
 _SYNC_JOBS_LONGER_THAN_SECONDS = 5.0
 
+_RECORDED_RESULTS = ("objective", "threads", "splits", "peak_memory", "checksum")
+
 Record = dict[str, Any]
 
 
@@ -141,7 +143,7 @@ class Trainer:
             "task": "train",
             **self._inputs,
             **self._options.model_dump(
-                include={"seed", "dropout", "weight_decay", "frequency_mask", "time_mask"}
+                include={"seed", "minibatch_size", "dropout", "weight_decay", "frequency_mask", "time_mask"}
             ),
             "model": str(self._shelf.model(row.iteration)),
             "parent": self._parent,
@@ -160,7 +162,7 @@ class Trainer:
             "job": job,
             **{name: getattr(outcome, name) for name in ("slot", "device", "host", "start", "end")},
             "frames": outcome.result["work"],
-            **{name: outcome.result[name] for name in ("objective", "threads", "splits", "checksum")},
+            **{name: outcome.result[name] for name in _RECORDED_RESULTS},
             "attempts": outcome.attempts,
             "precision": self._precision,
             "parent": self._parent,

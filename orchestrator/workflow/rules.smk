@@ -42,5 +42,6 @@ for step in korch.steps:
         params:
             python=sys.executable,
             exp=korch.exp,
+        # Until a job has its own handler, Ctrl-C would show a traceback. It notices the run's end anyway.
         shell:
-            "exec {params.python:q} -P -m orchestrator.workflow.job {params.exp:q} {rule:q} {threads}"
+            "trap '' INT; exec {params.python:q} -P -m orchestrator.workflow.job {params.exp:q} {rule:q} {threads}"

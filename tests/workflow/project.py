@@ -50,6 +50,7 @@ class Project:
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "KORCH_LOCK_DIR": str(self.directory / "locks"),
+            "KORCH_TEST_PROJECT": str(self.directory),
             # Tests that want a GPU ask for one.
             "CUDA_VISIBLE_DEVICES": "",
         }
@@ -118,8 +119,11 @@ class Project:
     def tensors(self):
         return {name: array.tobytes() for name, array in load_file(self.exp / "final.safetensors").items()}
 
-    def records(self):
-        path = self.exp / "jobs.jsonl"
+    def wer(self):
+        return float((self.exp / "decode_test/wer").read_text().split()[1])
+
+    def records(self, exp=None):
+        path = self.directory / (exp or self.exp) / "jobs.jsonl"
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
@@ -134,7 +138,7 @@ class Project:
 
     def processes(self):
         """The live processes that a run in this directory has started, by id."""
-        mark = f"KORCH_LOCK_DIR={self.env['KORCH_LOCK_DIR']}\0".encode()
+        mark = f"KORCH_TEST_PROJECT={self.directory}\0".encode()
         found = {}
         for entry in Path("/proc").glob("[0-9]*"):
             try:

@@ -1,0 +1,53 @@
+"""Training, sharing, hand-over and running out of memory on a real GPU, with the digits recipe.
+
+.venv/bin/python -m benchmarks.gpu
+"""
+
+import json
+import statistics
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tests.workflow.project import Project, cleaning_up
+from tests.workflow.real_gpu import digits_on_gpu, take_turns, train_short_of_memory, why_no_gpu
+
+
+def frames_per_second(records: list[dict[str, Any]]) -> float:
+    """Over the second half of the iterations, when the worker is warm. Merging counts."""
+    late = [record for record in records if 2 * record["iteration"] >= records[-1]["iteration"]]
+    seconds = max(record["end"] for record in late) - min(record["start"] for record in late)
+    return sum(record["frames"] for record in late) / seconds
+
+
+def compare_settings(project: Project) -> None:
+    settings = [{"use_gpu": "no"}, {"precision": "fp32"}, {}, {"jobs_per_gpu": 2}, {"jobs_per_gpu": 4}]
+    speeds = []
+    for options in settings:
+        project.run("train", stage="train", cores=1, **options)
+        speeds.append(frames_per_second(project.records()))
+        label = f"{options or 'defaults'} in {project.records()[-1]['precision']}"
+        print(f"{label}: {speeds[-1]:,.0f} frames/s, {speeds[-1] / speeds[0]:.1f} times one CPU core")
+
+
+def main(scratch: Path) -> None:
+    with cleaning_up(digits_on_gpu(scratch / "settings")) as project:
+        compare_settings(project)
+        print(json.loads((project.exp / "environment.json").read_text()))
+    with cleaning_up(digits_on_gpu(scratch / "turns")) as project:
+        jobs = take_turns(project, num_epochs=40)
+        gaps = [later[0] - earlier[1] for earlier, later in pairwise(jobs) if earlier[2] != later[2]]
+        print(f"hand-over between two runs: median {statistics.median(gaps):.1f} s, of {len(gaps)}")
+    with cleaning_up(digits_on_gpu(scratch / "memory")) as project:
+        free, cramped = train_short_of_memory(project)
+        ratio = frames_per_second(cramped) / frames_per_second(free)
+        print(f"in 60% of the memory: {cramped[-1]['splits']} parts, at {ratio:.2f} times the speed")
+
+
+if __name__ == "__main__":
+    if reason := why_no_gpu():
+        print(f"skipped: {reason}")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            main(Path(folder))

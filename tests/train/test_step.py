@@ -1,0 +1,143 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
+from orchestrator.train.augment import spec_augment
+from orchestrator.train.device import DTYPES, Device, naming_faults
+from orchestrator.train.job import run_steps
+from orchestrator.train.lane import Lane
+from orchestrator.train.minibatch import collate
+from orchestrator.train.models import build_network
+from orchestrator.train.optimizer import Optimizer, orthogonalise
+
+DESCRIPTION = {
+    "model": "tdnn",
+    "objective": "ctc",
+    "feature_dim": 8,
+    "units": ["a", "b", "c"],
+    "hidden_dim": 16,
+    "num_hidden_layers": 5,
+    "frame_subsampling_factor": 3,
+}
+CALM = {"seed": 0, "piece": 0, "dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0, "precision": "fp32"}
+
+
+def new_network():
+    network = build_network(DESCRIPTION)
+    network.initialise(torch.Generator().manual_seed(0))
+    return network
+
+
+def examples(device, lengths=(31, 40, 17, 25, 1)):
+    random = np.random.default_rng(0)
+    matrices = [random.normal(size=(length, 8)).astype(np.float32) for length in lengths]
+    return collate(matrices, [random.integers(1, 4, length // 9) for length in lengths], 3, device).to(device)
+
+
+def train(network, steps, *, device="cpu", splits=1, **payload):
+    lane, payload = Lane(Device(device)), {**CALM, **payload}
+    optimizer = Optimizer(dict(network.to(device).named_parameters()), network.hidden_matrices())
+    optimizer.start_job(0, 0.02, 0.1, DTYPES[payload["precision"]])
+    minibatches = [examples(lane.device)] * steps
+    return run_steps(lane, network, optimizer, minibatches, DESCRIPTION, payload, JobContext(splits))
+
+
+def test_padding_and_neighbours_do_not_change_an_utterances_output():
+    network, minibatch = new_network(), examples(Device("cpu"))
+    together = network(minibatch.features, minibatch.output_frames)
+    for row, (frames, outputs) in enumerate(
+        zip(minibatch.frame_counts, minibatch.output_counts, strict=True)
+    ):
+        alone = network(minibatch.features[row : row + 1, :frames], minibatch.output_frames[row : row + 1])
+        torch.testing.assert_close(alone[0], together[row, :outputs])
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_each_precision_learns(precision):
+    network = new_network()
+    first, _ = train(network, 1, precision=precision)
+    train(network, 40, precision=precision)
+    last, _ = train(network, 1, precision=precision)
+    assert first < -20 and last > -2
+
+
+@pytest.mark.parametrize("splits", [2, 64])
+def test_a_split_minibatch_takes_the_same_steps(splits):
+    whole, split = new_network(), new_network()
+    train(whole, 3)
+    train(split, 3, splits=splits)
+    torch.testing.assert_close(split.state_dict(), whole.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+def test_steps_leave_no_tensor_on_the_host_and_read_none_back(precision, monkeypatch):
+    """Meta tensors have no values to read, and do not mix with the CPU's. They lack a CTC of their own."""
+
+    def ctc_loss(log_posteriors, labels, input_lengths, target_lengths, reduction):
+        assert labels.is_meta and isinstance(input_lengths, list) and isinstance(target_lengths, list)
+        return log_posteriors.sum()
+
+    monkeypatch.setattr(torch.nn.functional, "ctc_loss", ctc_loss)
+    noise = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
+    total, outputs = train(new_network(), 2, device="meta", splits=2, precision=precision, **noise)
+    assert total.is_meta and outputs == 2 * (11 + 14 + 6 + 9 + 1)
+
+
+def test_an_overflow_in_fp16_lowers_the_scale_and_spoils_no_weight():
+    network = new_network()
+    optimizer = Optimizer(dict(network.named_parameters()), network.hidden_matrices())
+    optimizer.start_job(0, 0.01, 0.0, torch.float16)
+    before, scale = copy.deepcopy(network.state_dict()), optimizer.loss_scale.item()
+    for parameter in network.parameters():
+        parameter.grad = torch.full_like(parameter, torch.inf)
+    optimizer.step()
+    assert optimizer.loss_scale < scale
+    torch.testing.assert_close(network.state_dict(), before)
+
+
+def test_adam_takes_torchs_steps():
+    ours, theirs = (torch.nn.Parameter(torch.ones(5, 1)) for _ in range(2))
+    optimizer, reference = Optimizer({"weight": ours}, ()), torch.optim.Adam([theirs], betas=(0.9, 0.98))
+    optimizer.start_job(0, 0.01, 0.0, torch.float32)
+    for step in range(1, 15):
+        ours.grad = torch.rand(5, 1, generator=torch.Generator().manual_seed(step)) - 0.5
+        theirs.grad = ours.grad.clone()
+        reference.param_groups[0]["lr"] = 0.01 * min(1, step / 10)
+        optimizer.step()
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 24), (2, 24, 8)])
+def test_orthogonalising_keeps_the_directions_and_evens_out_their_sizes(shape):
+    matrices = 100 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    inner = left.mT @ orthogonalise(matrices, torch.float32) @ right.mT
+    sizes = inner.diagonal(dim1=1, dim2=2)
+    assert sizes.min() > 0.6 and sizes.max() < 1.25
+    torch.testing.assert_close(inner, sizes.diag_embed(), atol=1e-4, rtol=0)
+
+
+def test_spec_augment_masks_the_shares_that_it_is_asked_for():
+    device = Device("cpu")
+    minibatch = collate([np.ones((600, 40), np.float32)] * 200, [np.zeros(0)] * 200, 3, device)
+    masked = spec_augment(minibatch, 0.2, 0.05, np.random.default_rng(0), device).features == 0
+    assert masked.all(2).float().mean() == pytest.approx(0.05, abs=0.005)
+    assert masked.all(1).float().mean() == pytest.approx(0.19, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("error", "named"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory."), OutOfMemoryError),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), OutOfMemoryError),
+        (RuntimeError("CUDA error: all CUDA-capable devices are busy or unavailable"), DeviceBusyError),
+        (RuntimeError("shapes cannot be multiplied"), RuntimeError),
+    ],
+)
+def test_cudas_errors_are_told_apart(error, named):
+    with pytest.raises(named), naming_faults():
+        raise error

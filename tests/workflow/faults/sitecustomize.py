@@ -1,0 +1,76 @@
+"""Makes korch's real worker misbehave, as KORCH_TEST_FAULTS says. Python imports this at every start.
+
+jobs:     {"ITERATION.JOB": [fault, ...]}, one fault for each attempt at that job, in order
+busy:     how many workers find their device busy or unavailable
+standin:  compute on the CPU where the slot is a stand-in GPU
+memory:   bytes of a real GPU that a worker may use
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def install(faults):
+    import torch
+
+    from orchestrator.train import checkpoint, device, job
+
+    directory = Path(faults["directory"])
+    open_device, train = device.Device.__init__, job.train
+
+    def take(name, count):
+        """The next of `count` turns, across all workers."""
+        for turn in range(count):
+            try:
+                (directory / f"fault.{name}.{turn}").touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return turn
+        return None
+
+    def faulty_open(self, kind):
+        if take("busy", faults.get("busy", 0)) is not None:
+            with device.naming_faults():
+                raise torch.AcceleratorError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        open_device(self, "cpu" if faults.get("standin") else kind)
+        if "memory" in faults:
+            torch.cuda.set_per_process_memory_fraction(faults["memory"] / torch.cuda.mem_get_info()[1])
+
+    def faulty_train(lane, payload, context):
+        output = Path(payload["output"])
+        planned = faults.get("jobs", {}).get(output.stem, [])
+        turn = take(output.stem, len(planned))
+        fault = None if turn is None else planned[turn]
+        if fault == "crash":
+            print("about to crash", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "hang":
+            time.sleep(3600)
+        while fault == "pause" and not (directory / "go").exists():
+            context.heartbeat()
+            time.sleep(0.02)
+        if fault == "oom":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if fault == "lost":
+            raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+        if fault == "nan":
+            payload = {**payload, "learning_rate": 1e38}
+        result = train(lane, payload, context)
+        if fault == "behind":
+            model = checkpoint.read_model(output)
+            ruined = {name: tensor + 1000 for name, tensor in model.tensors.items()}
+            result["checksum"] = checkpoint.write_model(output, ruined, model.fields, durable=False)
+            result["objective"] -= 5
+        if fault == "cut":
+            os.truncate(output, 1000)
+        return result
+
+    device.Device.__init__, job.train = faulty_open, faulty_train
+
+
+if "orchestrator.workflow.worker" in sys.orig_argv:
+    install(json.loads(os.environ["KORCH_TEST_FAULTS"]))
