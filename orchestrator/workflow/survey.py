@@ -12,7 +12,7 @@ from orchestrator.workflow.digests import Digests
 from orchestrator.workflow.facts import PATHS, Facts, describe_change, differences, is_setting
 from orchestrator.workflow.position import TRAINING_START, position
 from orchestrator.workflow.stamps import Stamp, Stamps
-from orchestrator.workflow.steps import DATA, LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS, Step
+from orchestrator.workflow.steps import DATA, GRAPH, LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS, Step
 
 
 @dataclass
@@ -124,6 +124,9 @@ class Surveyor:
             return False
         if step.stage == "train" and survey.restart:
             return step.name == LAST_BLOCK or bool(stamp.notes.get("end", 0) > survey.restart)
+        # The graph belongs to decoding, but is made before training and owes nothing to it.
+        if step.name == GRAPH and self._start.stage in ("train", "combine"):
+            return False
         return position(step.stage).rank >= self._start.rank
 
     def _excuse_moved_audio(self, steps: Sequence[Step], survey: Survey) -> None:
