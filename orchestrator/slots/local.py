@@ -29,7 +29,7 @@ class LocalSlots:
         self._next_poll = 0.0
         self._patience = PATIENCE.get(request.use_gpu or "")
         self._first_refusal: float | None = None
-        if request.use_gpu == "no" or request.gpus == 0:
+        if not request.wants_gpus:
             self._use_cores("use_gpu=no" if request.use_gpu == "no" else "gpu=0")
             return
         try:

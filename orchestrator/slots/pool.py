@@ -13,7 +13,7 @@ from orchestrator.console import say, warn
 from orchestrator.errors import KorchError
 from orchestrator.slots import joblog
 from orchestrator.slots.local import LocalSlots
-from orchestrator.slots.process import WorkerProcess, describe_status
+from orchestrator.slots.process import WorkerProcess, describe_status, wait_for_any
 from orchestrator.slots.protocol import (
     DeviceLostError,
     JobCrashedError,
@@ -114,7 +114,7 @@ class Pool:
         for slot in self._source.acquire(useful):
             taken = {worker.number for worker in self._workers}
             number = next(number for number in itertools.count() if number not in taken)
-            process = WorkerProcess(self._command, slot, self._log_dir / f"worker.{number}.log")
+            process = slot.link or WorkerProcess(self._command, slot, self._log_dir / f"worker.{number}.log")
             self._workers.append(Resident(number, slot, process))
 
     def _dispatch(self) -> None:
@@ -128,7 +128,7 @@ class Pool:
             worker.begin(self._pending.popleft())
 
     def _listen(self, seconds: float) -> None:
-        WorkerProcess.wait_for_any([worker.process for worker in self._workers], seconds)
+        wait_for_any([worker.process for worker in self._workers], seconds)
         now = time.monotonic()
         # A long gap means that we were away or suspended, perhaps together with the workers.
         listened, self._last_listened = min(now - self._last_listened, 1.0), now

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orchestrator.errors import KorchError
 from orchestrator.slots.protocol import Message, decode
-from orchestrator.slots.source import Slot
+from orchestrator.slots.source import Link, Slot
 
 # A job's bits depend on its thread count, and the slots already use every core.
 ONE_THREAD = dict.fromkeys(
@@ -23,6 +23,7 @@ class WorkerProcess:
     def __init__(self, command: Sequence[str], slot: Slot, log: Path) -> None:
         self.log = log
         self.ended = False
+        self._kill_signal = slot.kill_signal
         self._unsent = b""
         self._unread = b""
         arguments = [*slot.launcher, *command]
@@ -40,7 +41,7 @@ class WorkerProcess:
                     pass_fds=[tether, *slot.descriptors],
                     start_new_session=True,
                 )
-                _kill_when_closed(tether, self._process.pid)
+                _kill_when_closed(tether, self._process.pid, slot.kill_signal)
             except OSError as error:
                 os.close(self._lifeline)
                 raise KorchError(f"cannot start a worker with {arguments[0]}: {error.strerror}") from None
@@ -80,12 +81,12 @@ class WorkerProcess:
     def show_stack(self) -> None:
         """Have a hung worker write where it stands to its log, which ends it."""
         os.kill(self._process.pid, signal.SIGUSR1)
-        self.wait_for_any([self], 1.0)
+        wait_for_any([self], 1.0)
 
     def kill(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, self._kill_signal)
 
     def stop(self) -> int:
         """End it and its children. Gives its exit code, or minus the signal."""
@@ -99,14 +100,17 @@ class WorkerProcess:
         except subprocess.TimeoutExpired:
             return -signal.SIGKILL  # stuck in the driver; it keeps its lock until it does end
 
-    @staticmethod
-    def wait_for_any(workers: Iterable["WorkerProcess"], seconds: float) -> None:
-        poller = select.poll()
-        for worker in workers:
-            poller.register(worker._stdout, select.POLLIN)
-            if worker._unsent:
-                poller.register(worker._stdin, select.POLLOUT)
-        poller.poll(seconds * 1000)
+    def watch(self, poller: select.poll) -> float:
+        """Have the poller wake when there is news. Gives the seconds after which to look in any case."""
+        poller.register(self._stdout, select.POLLIN)
+        if self._unsent:
+            poller.register(self._stdin, select.POLLOUT)
+        return float("inf")
+
+
+def wait_for_any(workers: Iterable[Link], seconds: float) -> None:
+    poller = select.poll()
+    poller.poll(min([seconds, *(worker.watch(poller) for worker in workers)]) * 1000)
 
 
 def describe_status(status: int) -> str:
@@ -115,7 +119,7 @@ def describe_status(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
-def _kill_when_closed(read_end: int, group: int) -> None:
+def _kill_when_closed(read_end: int, group: int, kill_signal: int) -> None:
     """Have the kernel kill a process group as soon as the pipe's other end closes, as it does when we die.
 
     A worker also exits at the end of its input, but not while it is suspended, still importing or stuck
@@ -123,5 +127,5 @@ def _kill_when_closed(read_end: int, group: int) -> None:
     """
     with contextlib.suppress(OSError):  # some sandboxes lack it
         fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, kill_signal)
         fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)

@@ -18,6 +18,10 @@ class SlotRequest:
     announce: bool = True  # whether to say which slots these are
     busy_timeout: float = 120  # seconds of "busy or unavailable" before a GPU is left out
 
+    @property
+    def wants_gpus(self) -> bool:
+        return self.use_gpu != "no" and self.gpus != 0
+
     def __post_init__(self) -> None:
         if self.gpus is not None and self.gpus < 0:
             raise KorchError(f"gpu={self.gpus} is not a number of GPUs. Give 0 for the CPU, or more.")

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.slots import joblog
-from orchestrator.slots.process import WorkerProcess
 from orchestrator.slots.protocol import encode
 from orchestrator.slots.sharing import Sharing
-from orchestrator.slots.source import Slot
+from orchestrator.slots.source import Link, Slot
 
 # A hand-over costs a worker's start, so a turn on a contested GPU lasts this many of those.
 TURN_IN_STARTS = 10
@@ -45,7 +44,7 @@ class Attempt:
 
 
 class Resident:
-    def __init__(self, number: int, slot: Slot, process: WorkerProcess) -> None:
+    def __init__(self, number: int, slot: Slot, process: Link) -> None:
         self.number = number
         self.slot = slot
         self.process = process

@@ -1,8 +1,32 @@
 """Where a pool's slots come from, and how a worker is started in one."""
 
+import select
+import signal
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
+
+from orchestrator.slots.protocol import Message
+
+
+class Link(Protocol):
+    """A pool's hold on one worker. `WorkerProcess` is the usual kind, and explains the methods."""
+
+    log: Path
+    ended: bool
+
+    def send(self, message: bytes) -> None: ...
+
+    def receive(self) -> list[Message]: ...
+
+    def watch(self, poller: select.poll) -> float: ...
+
+    def show_stack(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def stop(self) -> int: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +38,8 @@ class Slot:
     launcher: Sequence[str] = ()  # goes in front of the worker's command, as `srun` would
     descriptors: Sequence[int] = ()  # locks that the worker inherits
     start_timeout: float = 900  # seconds; infinite for a worker that waits in a queue
+    kill_signal: int = signal.SIGKILL  # a launcher may need a gentler one, to end its worker first
+    link: Link | None = None  # to a worker that a scheduler has started already
 
 
 class SlotSource(Protocol):
