@@ -1,0 +1,76 @@
+"""A family of jobs in the queue. Their names end in the family's, which is how they are told from others.
+
+Unlike an id, a name is known before the job is submitted, so no crash can leave a job unaccounted for.
+"""
+
+import re
+import threading
+import time
+from dataclasses import dataclass
+
+from orchestrator.cluster.scheduler import Entry, SchedulerError
+from orchestrator.cluster.site import SCHEDULERS, Site
+from orchestrator.console import warn
+
+
+@dataclass(frozen=True)
+class Listing:
+    asked_at: float  # by the monotonic clock
+    entries: dict[str, Entry]  # by id
+
+
+class Queue:
+    def __init__(self, site: Site, family: str) -> None:
+        self.site, self.family = site, family
+        self.scheduler = SCHEDULERS[site.scheduler]()
+        self._listing = Listing(float("-inf"), {})
+        self._next_look = 0.0
+        self._unanswered = False
+
+    def name(self, member: str) -> str:
+        return f"{member}.{self.family}"
+
+    def submit_line(self, member: str, *, gpu: bool) -> list[str]:
+        return self.scheduler.submit_line(self.name(member), self.site.request(gpu=gpu))
+
+    def submit(self, member: str, script: str, *, gpu: bool) -> str:
+        line = self.submit_line(member, gpu=gpu)
+        answer = self.scheduler.ask(line, script)
+        # A site's wrapper may greet first, and SLURM may add the cluster's name.
+        if not (found := re.search(r"^(\d+)(;\S+)?$", answer, re.MULTILINE)):
+            raise SchedulerError(f"{line[0]} printed no job id, but: {answer.strip()[:200]}")
+        return found[1]
+
+    def listing(self) -> Listing:
+        """The latest. One question covers all jobs, and is put in the background, as it can take a while."""
+        if time.monotonic() >= self._next_look:
+            self._next_look = float("inf")
+            threading.Thread(target=self._look, daemon=True).start()
+        return self._listing
+
+    def members(self) -> list[Entry]:
+        entries = self.scheduler.entries()
+        return [entry for entry in entries if entry.in_queue and entry.name.endswith(f".{self.family}")]
+
+    def cancel(self, ids: list[str] | None = None) -> bool:
+        """These jobs, or the whole family. False, after a warning, if some may be left."""
+        try:
+            if ids := [entry.id for entry in self.members()] if ids is None else ids:
+                self.scheduler.cancel(ids)
+        except SchedulerError as error:
+            warn(f"jobs named *.{self.family} may be left in the queue: {error}")
+            return False
+        return True
+
+    def _look(self) -> None:
+        asked_at = time.monotonic()
+        try:
+            self._listing = Listing(asked_at, {entry.id: entry for entry in self.scheduler.entries()})
+            self._unanswered = False
+        except SchedulerError as error:
+            # Jobs go on while the scheduler restarts, and their logs still tell when they end.
+            if not self._unanswered:
+                warn(f"cannot list the queue, and will keep trying: {error}")
+            self._unanswered = True
+        finally:
+            self._next_look = time.monotonic() + self.site.poll_seconds

@@ -1,0 +1,110 @@
+"""Both ends of a worker that runs as a queue job. To the pool's messages they add `stack` and `leave`."""
+
+import contextlib
+import select
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from orchestrator.cluster.job import QueueJob
+from orchestrator.cluster.mailbox import Mailbox
+from orchestrator.console import say
+from orchestrator.latency import await_file
+from orchestrator.slots.process import WorkerProcess, describe_status, wait_for_any
+from orchestrator.slots.protocol import Message, decode, encode
+from orchestrator.slots.source import Slot
+
+# Each heartbeat that is passed on is a write to the shared disk.
+_HEARTBEATS_PER_HANG_TIMEOUT = 20
+
+
+def _files(directory: Path) -> tuple[Path, Path]:
+    return directory / "to-worker", directory / "to-pool"
+
+
+def make_mailbox(directory: Path) -> Mailbox:
+    """The pool's end. Both files exist from the start: NFS remembers for long that a file was missing."""
+    directory.mkdir(parents=True)
+    to_worker, to_pool = _files(directory)
+    to_worker.touch()
+    to_pool.touch()
+    return Mailbox(to_pool, to_worker)
+
+
+class QueuedWorker:
+    """The pool's `Link` to a worker in the queue."""
+
+    def __init__(self, job: QueueJob, mailbox: Mailbox) -> None:
+        self.job, self.log = job, job.log
+        self.ended = self.came_up = False
+        self._mailbox = mailbox
+        self._status = 0
+
+    def send(self, message: bytes) -> None:
+        self._mailbox.send(message)
+        self._mailbox.expect_news()
+
+    def receive(self) -> list[Message]:
+        if self._mailbox.pause:
+            return []
+        messages = [message for line in self._mailbox.receive() if (message := decode(line))]
+        self.came_up |= any(message["korch"] == "ready" for message in messages)
+        if messages and messages[-1]["korch"] == "ended":
+            self.ended, self._status = True, messages.pop()["status"]
+        return messages
+
+    def watch(self, poller: select.poll) -> float:
+        return self._mailbox.pause
+
+    def show_stack(self) -> None:
+        self.send(encode("stack"))
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):  # its job is cancelled as well
+            self.send(encode("leave"))
+
+    def stop(self) -> int:
+        self.kill()
+        return self._status
+
+
+def attend(directory: Path, hang_timeout: float, command: Sequence[str]) -> None:
+    """The queue job's end: runs the worker, and carries its messages until it or its pool has gone."""
+    to_worker, to_pool = _files(directory)
+    await_file(to_worker)
+    await_file(to_pool)
+    mailbox = Mailbox(to_worker, to_pool)
+    worker = WorkerProcess(command, Slot("this job's"), Path("/dev/stderr"))
+    next_heartbeat: dict[int, float] = {}
+    try:
+        while not worker.ended:
+            wait_for_any([worker], mailbox.pause)
+            for message in worker.receive():
+                kind, now = message.pop("korch"), time.monotonic()
+                if kind != "heartbeat":
+                    mailbox.expect_news()
+                elif now < next_heartbeat.get(message["id"], 0):
+                    continue
+                else:
+                    next_heartbeat[message["id"]] = now + hang_timeout / _HEARTBEATS_PER_HANG_TIMEOUT
+                mailbox.send(encode(kind, **message))
+            if not mailbox.pause and not _deliver(mailbox, worker):
+                return
+        say(f"the worker {describe_status(worker.stop())}")
+        mailbox.send(encode("ended", status=worker.stop()))
+    except FileNotFoundError:
+        return  # the pool has ended, and taken the mailbox with it
+    finally:
+        worker.stop()
+
+
+def _deliver(mailbox: Mailbox, worker: WorkerProcess) -> bool:
+    for line in mailbox.receive():
+        match decode(line):
+            case {"korch": "leave"}:
+                return False
+            case {"korch": "stack"}:
+                worker.show_stack()
+            case _:
+                worker.send(line + b"\n")
+    return True
