@@ -36,6 +36,15 @@ class Experiment:
     def logs(self) -> Path:
         return self.root / "log"
 
+    @property
+    def queue_logs(self) -> Path:
+        return self.logs / "queue"
+
+    @property
+    def mail(self) -> Path:
+        """Messages to and from the workers in a cluster's queue."""
+        return self.stamps / "mail"
+
     def data(self, name: str) -> Path:
         return self.root / "data" / name
 

@@ -11,6 +11,7 @@ from orchestrator.disk import require_space
 from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment import TRAIN, Experiment
 from orchestrator.files import sync_file
+from orchestrator.latency import eventually
 from orchestrator.options import Options, names_in
 from orchestrator.records import append_record, drop_torn_line, read_records
 from orchestrator.schedule import Iteration
@@ -84,6 +85,7 @@ class Trainer:
         return 0
 
     def _is_sound(self, iteration: int) -> bool:
+        eventually(self._shelf.model(iteration).exists)
         try:
             read_model(self._shelf.model(iteration))
         except DamagedFileError as error:

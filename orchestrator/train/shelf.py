@@ -17,6 +17,9 @@ class Shelf:
     def job_model(self, iteration: int, job: int) -> Path:
         return self.directory / "jobs" / f"{iteration}.{job}.safetensors"
 
+    def job_models(self, iteration: int) -> list[Path]:
+        return list(self.directory.glob(f"jobs/{iteration}.*.safetensors"))
+
     def candidate(self, models: int) -> Path:
         return self.directory / "jobs" / f"combine.{models}.safetensors"
 

@@ -4,7 +4,6 @@ Each imports its own stage, since a job's process runs one action, and most are 
 """
 
 import shutil
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -27,11 +26,10 @@ if TYPE_CHECKING:
     from orchestrator.slots.pool import Pool
     from orchestrator.train.plan import TrainingPlan
 
-_WORKER = (sys.executable, "-P", "-m", "orchestrator.workflow.worker")
-
 
 class Actions:
-    def __init__(self, orders: Orders, threads: int) -> None:
+    def __init__(self, orders: Orders, step: str, threads: int) -> None:
+        self._step = step
         self._orders, self._options, self._threads = orders, orders.options, threads
         self._experiment = locate(orders.options)
         self.notes: dict[str, Any] = {}
@@ -171,7 +169,8 @@ class Actions:
             Trainer(self._experiment, self._options, plan, pool).train(end, report)
 
     def _pool(self, max_jobs: int, *, announce: bool = False) -> "Pool":
-        from orchestrator.slots.pool import Pool, SlotRequest
+        from orchestrator.slots.pool import SlotRequest
+        from orchestrator.workflow.pools import open_pool
 
         request = SlotRequest(
             gpus=self._orders.gpus,
@@ -181,4 +180,4 @@ class Actions:
             announce=announce,
             **self._options.model_dump(include={"use_gpu", "jobs_per_gpu", "hang_timeout"}),
         )
-        return Pool(_WORKER, request, self._experiment.logs)
+        return open_pool(self._experiment, self._step, request, self._orders.enrolment)

@@ -8,26 +8,35 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from snakemake.exceptions import WorkflowError
 
+from orchestrator import latency
+from orchestrator.cluster.allocation import reaches_other_hosts
+from orchestrator.cluster.site import Site
 from orchestrator.console import say
 from orchestrator.errors import KorchError, explain
 from orchestrator.experiment import DEV, TRAIN
 from orchestrator.options import STAGES, Stage
 from orchestrator.recipe import needs_download, resolve_options
 from orchestrator.slots.cpus import usable_cores
+from orchestrator.workflow.enrolment import cancel_leftovers
+from orchestrator.workflow.executor import ExecutorSettings
 from orchestrator.workflow.lending import locate
 from orchestrator.workflow.orders import Orders, read_failures
 from orchestrator.workflow.ownership import Ownership
 from orchestrator.workflow.position import position
+from orchestrator.workflow.queueing import Queueing
 from orchestrator.workflow.quiet import quieten
 from orchestrator.workflow.run import Run, steps_through
 from orchestrator.workflow.stamps import Stamps
 from orchestrator.workflow.steps import Step, plan_steps
+
+_MOST_WORKERS = 4096
 
 
 class Driver:
@@ -35,6 +44,7 @@ class Driver:
         self._workflow = workflow
         self._gpus: int | None = workflow.global_resources.get("gpu").value
         self._stopped_by: int | None = None
+        self.queueing: Queueing | None = None
         with _short_errors():
             self._options = resolve_options(config)
             self._experiment = locate(self._options)
@@ -60,6 +70,9 @@ class Driver:
         return [self.stamp(each) for each in self._awaited(step)] if step.name in self._pending else []
 
     def threads(self, step: Step) -> int:
+        if ExecutorSettings.chosen:
+            # The profile says how many cores a job gets. This bounds a step's workers when they are on CPUs.
+            return min(self._workflow.resource_settings.nodes or 1, _MOST_WORKERS) if step.on_slots else 1
         cores: int = self._workflow.resource_settings.cores or 1
         # Snakemake believes `--cores 64` on any machine, so there a job counts as several.
         return cores if step.on_slots else max(1, cores // usable_cores())
@@ -110,17 +123,40 @@ class Driver:
             if kind.touch_exec:
                 raise KorchError("--touch has no meaning here: what is redone depends on content, not times.")
             self._take_forcing_as_stage(run)
+            queueing = self.queueing = self._queueing()
             if kind.dryrun_exec:
                 self._rehearse(run)
                 execute(**arguments)
+                if queueing:
+                    queueing.rehearse(self._due())
                 return
-            with Ownership(self._experiment).own():
+            if kind.non_local_exec or reaches_other_hosts():
+                os.environ[latency.VARIABLE] = str(settings.latency_wait)
+            with Ownership(self._experiment).own(partial(cancel_leftovers, self._experiment)):
                 survey = run.survey()
-                run.prepare(survey, self._gpus)
                 self._pending = set(survey.pending)
-                self._carry_out(partial(execute, **arguments))
+                if queueing:
+                    queueing.check(self._due())
+                run.prepare(survey, self._gpus, queueing.enrolment if queueing else None)
+                with queueing.enrolment.recorded(self._experiment) if queueing else nullcontext():
+                    self._carry_out(partial(execute, **arguments))
                 for line in run.results():
                     print(line)
+
+    def _queueing(self) -> Queueing | None:
+        if not ExecutorSettings.chosen:
+            return None
+        poll_seconds = self._workflow.remote_execution_settings.seconds_between_status_checks
+        site = Site(**asdict(ExecutorSettings.chosen), poll_seconds=poll_seconds)
+        return Queueing(site, self._experiment, self._options, self.steps, self._gpus)
+
+    def _due(self) -> list[Step]:
+        """The pending steps that the targets need."""
+        targets = [
+            stage for stage in STAGES if stage in (self._workflow.dag_settings.targets or ())
+        ] or STAGES
+        wanted = steps_through(self.steps, targets[-1], self._options.exit_stage)
+        return [step for step in wanted if step.name in self._pending]
 
     def _take_forcing_as_stage(self, run: Run) -> None:
         settings = self._workflow.dag_settings
@@ -139,13 +175,15 @@ class Driver:
             return
         self._pending = set(run.survey().pending)
         settings = self._workflow.dag_settings
-        targets = [stage for stage in STAGES if stage in (settings.targets or ())] or STAGES
-        wanted = steps_through(self.steps, targets[-1], self._options.exit_stage)
-        settings.forcerun = {*settings.forcerun, *(self._pending & {step.name for step in wanted})}
+        settings.forcerun = {*settings.forcerun, *(step.name for step in self._due())}
+
+    def _failures(self) -> list[str]:
+        in_queue = self.queueing.failures if self.queueing else []
+        return list(dict.fromkeys([*read_failures(self._experiment), *in_queue]))
 
     def _carry_out(self, execute: Callable[[], None]) -> None:
         def explained() -> bool:
-            return self._stopped_by is not None or bool(read_failures(self._experiment))
+            return self._stopped_by is not None or bool(self._failures())
 
         quieten(self._workflow, explained)
         try:
@@ -154,7 +192,7 @@ class Driver:
             if self._stopped_by is not None:
                 say("stopped. The same command carries on from here.")
                 sys.exit(128 + self._stopped_by)
-            if failures := read_failures(self._experiment):
+            if failures := self._failures():
                 raise KorchError("\n".join(failures)) from None
             raise
 

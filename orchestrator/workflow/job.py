@@ -7,7 +7,8 @@ from orchestrator.console import say
 from orchestrator.errors import DamagedFileError, KorchError, explain
 from orchestrator.experiment import Experiment
 from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.orders import Orders, report_failure
+from orchestrator.workflow.arrival import await_inputs
+from orchestrator.workflow.orders import EXIT_REPORTED, Orders, report_failure
 from orchestrator.workflow.ownership import Ownership
 from orchestrator.workflow.stamps import Stamps
 
@@ -16,16 +17,16 @@ def main(root: str, name: str, threads: str) -> int:
     experiment = Experiment(Path(root))
     try:
         with Ownership(experiment).serve():
+            await_inputs(experiment, name)
             orders = Orders.read(experiment)
             step = next(step for step in orders.steps if step.name == name)
-            actions = Actions(orders, int(threads))
+            actions = Actions(orders, name, int(threads))
             products = getattr(actions, step.action)(**step.arguments)
             Stamps(experiment).write(name, products, actions.notes)
     except KeyboardInterrupt:
         return 130
     except (KorchError, OSError) as error:
-        _fail(experiment, name, explain(error) + _discard_if_damaged(experiment, error))
-        return 1
+        return _fail(experiment, name, explain(error) + _discard_if_damaged(experiment, error))
     return 0
 
 
@@ -40,11 +41,13 @@ def _discard_if_damaged(experiment: Experiment, error: Exception) -> str:
     return ". Run the same command again, and it will be rebuilt."
 
 
-def _fail(experiment: Experiment, name: str, message: str) -> None:
+def _fail(experiment: Experiment, name: str, message: str) -> int:
     try:
         report_failure(experiment, name, message)
     except OSError:
         say(f"error: {message}")
+        return 1
+    return EXIT_REPORTED
 
 
 if __name__ == "__main__":

@@ -7,9 +7,12 @@ from orchestrator.experiment import Experiment
 from orchestrator.features.config import FeatureConfig
 from orchestrator.files import read_record, write_record, write_text
 from orchestrator.options import Options
+from orchestrator.workflow.enrolment import Enrolment
 from orchestrator.workflow.steps import Step
 
 FORMAT_VERSION = 1
+# The exit code of a job that has reported its failure, so that a report which is late is waited for.
+EXIT_REPORTED = 3
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Orders:
     lm: Path
     feature_config: FeatureConfig
     gpus: int | None
+    enrolment: Enrolment | None
+
+    @staticmethod
+    def path(experiment: Experiment) -> Path:
+        return experiment.stamps / "orders.json"
 
     def write(self, experiment: Experiment) -> None:
         fields: dict[str, object] = {
@@ -29,12 +37,13 @@ class Orders:
             "lm": str(self.lm),
             "feature_config": asdict(self.feature_config),
             "gpus": self.gpus,
+            "enrolment": self.enrolment and asdict(self.enrolment),
         }
-        write_record(experiment.stamps / "orders.json", FORMAT_VERSION, fields)
+        write_record(self.path(experiment), FORMAT_VERSION, fields)
 
     @staticmethod
     def read(experiment: Experiment) -> "Orders":
-        fields = read_record(experiment.stamps / "orders.json", FORMAT_VERSION)
+        fields = read_record(Orders.path(experiment), FORMAT_VERSION)
         return Orders(
             Options(**fields["options"]),
             [Step(**step) for step in fields["steps"]],
@@ -42,11 +51,16 @@ class Orders:
             Path(fields["lm"]),
             FeatureConfig(**fields["feature_config"]),
             fields["gpus"],
+            fields["enrolment"] and Enrolment.from_fields(fields["enrolment"]),
         )
 
 
+def failure_file(experiment: Experiment, step: str) -> Path:
+    return experiment.stamps / f"{step}.error"
+
+
 def report_failure(experiment: Experiment, step: str, message: str) -> None:
-    write_text(experiment.stamps / f"{step}.error", message)
+    write_text(failure_file(experiment, step), message)
 
 
 def read_failures(experiment: Experiment) -> list[str]:

@@ -6,11 +6,12 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from orchestrator import latency
 from orchestrator.console import say
 from orchestrator.errors import KorchError
 from orchestrator.experiment import Experiment
@@ -24,6 +25,10 @@ _POLL_SECONDS = 0.1
 _RUN_LOCK_PATIENCE_SECONDS = 1.0
 _ORPHAN_PATIENCE_SECONDS = 90.0
 _STOP_GRACE_SECONDS = 10.0
+# The driver touches `owner` this often, and jobs on other hosts look at it as often.
+_PULSE_SECONDS = 2.0
+# They take the driver for dead after this long without a pulse, plus twice the file system's latency.
+_SILENCE_SECONDS = 20.0
 
 
 class Ownership:
@@ -34,9 +39,11 @@ class Ownership:
         self._run_lock = experiment.stamps / "run.lock"
         self._jobs_lock = experiment.stamps / "jobs.lock"
         self._owner = experiment.stamps / "owner"
+        self._name = os.environ.get(_OWNER_VARIABLE, "")
+        self._pulse, self._pulse_seen_at = 0, time.monotonic()
 
     @contextmanager
-    def own(self) -> Iterator[None]:
+    def own(self, cancel_orphans: Callable[[], None] = lambda: None) -> Iterator[None]:
         with _open(self._run_lock) as lock:
             if not _take(lock, fcntl.LOCK_EX, _RUN_LOCK_PATIENCE_SECONDS):
                 raise KorchError(
@@ -47,7 +54,9 @@ class Ownership:
             with atomic_writer(self._owner, durable=False) as stream:
                 stream.write(name.encode())
             os.environ[_OWNER_VARIABLE] = name
+            threading.Thread(target=self._show_pulse, daemon=True).start()
             try:
+                cancel_orphans()
                 self._wait_for_orphans()
                 yield
             finally:
@@ -61,6 +70,8 @@ class Ownership:
         """For a job. It gets a KeyboardInterrupt once its run has stopped or died."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _interrupt)
+        if self._run_is_elsewhere():
+            latency.eventually(lambda: self._read_owner() == self._name)
         with _open(self._jobs_lock) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             if not self._run_is_live():
@@ -73,21 +84,36 @@ class Ownership:
 
     def _watch_run(self) -> None:
         while self._run_is_live():
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_PULSE_SECONDS if self._run_is_elsewhere() else _POLL_SECONDS)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         # Compiled code does not hear signals.
         time.sleep(_STOP_GRACE_SECONDS)
         os._exit(1)
 
     def _run_is_live(self) -> bool:
-        name = os.environ.get(_OWNER_VARIABLE, "")
-        if not name or self._read_owner() != name:
+        if not self._name or self._read_owner() != self._name:
             return False
         # Some shared file systems keep locks to each host, so from elsewhere a free lock proves nothing.
-        if f" on {socket.gethostname()} since " not in name:
-            return True
+        if self._run_is_elsewhere():
+            return self._has_pulse()
         with _open(self._run_lock) as lock:
             return not _take(lock, fcntl.LOCK_SH, 0)
+
+    def _run_is_elsewhere(self) -> bool:
+        return f" on {socket.gethostname()} since " not in self._name
+
+    def _show_pulse(self) -> None:
+        while True:
+            time.sleep(_PULSE_SECONDS)
+            with suppress(OSError):
+                os.utime(self._owner)
+
+    def _has_pulse(self) -> bool:
+        """Only a change counts, since two hosts' clocks may differ. Opening the file makes NFS look anew."""
+        with suppress(OSError), self._owner.open("rb") as stream:
+            if (pulse := os.fstat(stream.fileno()).st_mtime_ns) != self._pulse:
+                self._pulse, self._pulse_seen_at = pulse, time.monotonic()
+        return time.monotonic() - self._pulse_seen_at < _SILENCE_SECONDS + 2 * latency.patience()
 
     def _read_owner(self) -> str | None:
         try:

@@ -15,6 +15,7 @@ from orchestrator.options import Options, Stage
 from orchestrator.recipe import feature_config_path, read_inputs
 from orchestrator.schedule import check_ramp_fits
 from orchestrator.workflow.digests import Digests
+from orchestrator.workflow.enrolment import Enrolment
 from orchestrator.workflow.facts import gather_facts
 from orchestrator.workflow.lending import check_fit, locate
 from orchestrator.workflow.orders import Orders, clear_failures
@@ -51,7 +52,7 @@ class Run:
             say(line)
         return survey
 
-    def prepare(self, survey: Survey, gpus: int | None) -> None:
+    def prepare(self, survey: Survey, gpus: int | None, enrolment: Enrolment | None) -> None:
         """Clear the way for the pending steps."""
         self._digests.save()
         clear_failures(self.experiment)
@@ -64,7 +65,9 @@ class Run:
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
         inputs = self._inputs
-        orders = Orders(self.options, self.steps, inputs.lexicon, inputs.lm, self._feature_config, gpus)
+        orders = Orders(
+            self.options, self.steps, inputs.lexicon, inputs.lm, self._feature_config, gpus, enrolment
+        )
         orders.write(self.experiment)
 
     def results(self) -> Iterator[str]:

@@ -1,18 +1,25 @@
-"""The resident worker: `python -m orchestrator.workflow.worker`. It holds one slot, and runs its jobs."""
+"""The resident worker: `python -m orchestrator.workflow.worker EXP STEP`. It runs the jobs of one slot."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from orchestrator.decode.forward import forward
+from orchestrator.experiment import Experiment
+from orchestrator.latency import await_file
 from orchestrator.slots.worker import Handler, JobContext, serve
 from orchestrator.train import job
 from orchestrator.train.device import Device, naming_faults
 from orchestrator.train.lane import Lane
+from orchestrator.workflow.arrival import await_inputs
 
 TASKS = {"initialise": job.initialise, "train": job.train, "validate": job.validate, "forward": forward}
 
 
-def open_device(kind: str) -> Callable[[], Handler]:
+def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
+    await_inputs(Experiment(Path(root)), step)
     device = Device(kind)
 
     def make_handler() -> Handler:
@@ -20,6 +27,8 @@ def open_device(kind: str) -> Callable[[], Handler]:
             lane = Lane(device)
 
         def handle(payload: dict[str, Any], context: JobContext) -> dict[str, Any]:
+            if "model" in payload:
+                await_file(Path(payload["model"]))
             with naming_faults():
                 return TASKS[payload["task"]](lane, payload, context)
 
@@ -29,4 +38,4 @@ def open_device(kind: str) -> Callable[[], Handler]:
 
 
 if __name__ == "__main__":
-    serve(open_device)
+    serve(partial(open_device, *sys.argv[1:]))

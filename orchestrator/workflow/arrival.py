@@ -1,0 +1,33 @@
+"""Waits until what earlier steps wrote on other hosts can be seen on this one."""
+
+import os
+
+from orchestrator import latency
+from orchestrator.experiment import Experiment
+from orchestrator.train.shelf import Shelf
+from orchestrator.workflow.orders import Orders
+from orchestrator.workflow.stamps import Stamps
+
+
+def await_inputs(experiment: Experiment, name: str) -> None:
+    if latency.VARIABLE not in os.environ:
+        return
+    latency.await_file(Orders.path(experiment))
+    steps = {step.name: step for step in Orders.read(experiment).steps}
+    stamps = Stamps(experiment)
+    earlier = list(steps[name].after)
+    for each in earlier:
+        earlier += [step for step in steps[each].after if step not in earlier]
+        # Blocks further back have no stamp if training was cut into blocks differently.
+        if steps[each].action == "train_block" and each not in steps[name].after:
+            continue
+        latency.await_file(stamps.path(each))
+        for product in stamps.products(each):
+            latency.await_file(product)
+        if (stamp := stamps.read(each)) and "end" in stamp.notes:
+            _await_checkpoint(Shelf(experiment.models), stamp.notes["end"])
+
+
+def _await_checkpoint(shelf: Shelf, iteration: int) -> None:
+    """If it stays away it has been lost since, and training goes back to an earlier one."""
+    latency.eventually(lambda: max(shelf.kept(), default=0) >= iteration)

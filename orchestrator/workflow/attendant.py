@@ -1,0 +1,26 @@
+"""A worker's queue job: `python -m orchestrator.workflow.attendant EXP MAILBOX SECONDS COMMAND…`."""
+
+import sys
+from pathlib import Path
+
+from orchestrator.cluster.relay import attend
+from orchestrator.console import say
+from orchestrator.errors import KorchError, explain
+from orchestrator.experiment import Experiment
+from orchestrator.workflow.ownership import Ownership
+
+
+def main(root: str, mailbox: str, hang_timeout: str, *command: str) -> int:
+    try:
+        with Ownership(Experiment(Path(root))).serve():
+            attend(Path(mailbox), float(hang_timeout), command)
+    except KeyboardInterrupt:
+        return 130
+    except (KorchError, OSError) as error:
+        say(f"error: {explain(error)}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

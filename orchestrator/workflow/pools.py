@@ -1,0 +1,43 @@
+"""The pool for a step, on this host, in the queue or across an allocation."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from orchestrator.cluster.allocation import AllocationSlots, reaches_other_hosts
+from orchestrator.cluster.queue import Queue
+from orchestrator.cluster.workers import QueueSlots
+from orchestrator.experiment import Experiment
+from orchestrator.latency import await_file
+from orchestrator.slots.pool import Job, Outcome, Pool, SlotRequest
+from orchestrator.slots.source import SlotSource
+from orchestrator.workflow.enrolment import Enrolment
+
+_PYTHON = (sys.executable, "-P", "-m")
+
+
+class _PatientPool(Pool):
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        """A job is done once its output can be seen from here."""
+        for outcome in super().run(jobs):
+            if output := jobs[outcome.index].payload.get("output"):
+                await_file(Path(output))
+            yield outcome
+
+
+def open_pool(experiment: Experiment, step: str, request: SlotRequest, enrolment: Enrolment | None) -> Pool:
+    worker = [*_PYTHON, "orchestrator.workflow.worker", str(experiment.root), step]
+    source: SlotSource | None = None
+    if enrolment:
+        source = QueueSlots(
+            request,
+            Queue(enrolment.site, f"{step}.{enrolment.family}"),
+            [*_PYTHON, "orchestrator.workflow.attendant", str(experiment.root)],
+            worker,
+            mail=experiment.mail / f"{step}.{os.urandom(4).hex()}",
+            logs=experiment.queue_logs / step,
+        )
+    elif reaches_other_hosts():
+        source = AllocationSlots(request)
+    return _PatientPool(worker, request, experiment.logs, source)

@@ -1,0 +1,60 @@
+"""The driver's side of a run under a cluster profile: which steps go to the queue, and asking for what."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from orchestrator.cluster.queue import Queue
+from orchestrator.cluster.site import Site
+from orchestrator.console import say
+from orchestrator.errors import KorchError
+from orchestrator.experiment import Experiment
+from orchestrator.options import Options
+from orchestrator.slots.request import SlotRequest
+from orchestrator.workflow.enrolment import Enrolment
+from orchestrator.workflow.steps import Step
+from orchestrator.workflow.submission import Submission
+
+# These take a second or two, which is less than a trip through the queue.
+_LIGHT_ACTIONS = ("gather", "write_schedule", "gather_hypotheses", "score", "report")
+
+
+def is_light(step: Step) -> bool:
+    return step.action in _LIGHT_ACTIONS
+
+
+class Queueing:
+    def __init__(
+        self, site: Site, experiment: Experiment, options: Options, steps: Sequence[Step], gpus: int | None
+    ) -> None:
+        self._experiment = experiment
+        self.failures: list[str] = []
+        self.enrolment = Enrolment.new(site)
+        self.steps = {step.name: step for step in steps}
+        self._queue = Queue(site, self.enrolment.family)
+        self._wants_gpus = SlotRequest(gpus, 1, options.use_gpu).wants_gpus
+
+    def check(self, steps: Iterable[Step]) -> None:
+        """A GPU request that is refused should not wait to be found until the features are done."""
+        for gpu in sorted({self._needs_gpu(step.name) for step in steps if not is_light(step)}):
+            try:
+                self._queue.scheduler.check(self._queue.site.request(gpu=gpu))
+            except KorchError as error:
+                setting = f"korch-{'gpu' if gpu else 'cpu'}-jobs"
+                raise KorchError(
+                    f"{error}\nThe request is the profile's korch-all-jobs and {setting}."
+                ) from None
+
+    def rehearse(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if not is_light(step):
+                print(
+                    shlex.join(self._queue.submit_line(step.name, gpu=self._needs_gpu(step.name))), flush=True
+                )
+        say("a step that runs the network submits its further workers with the same request as its own")
+
+    def submit(self, name: str, command: str, outputs: list[Path]) -> Submission:
+        return Submission(self._experiment, self._queue, name, command, outputs, gpu=self._needs_gpu(name))
+
+    def _needs_gpu(self, name: str) -> bool:
+        return self._wants_gpus and name in self.steps and self.steps[name].on_slots
