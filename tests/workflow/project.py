@@ -163,11 +163,11 @@ def kill(pids, number=signal.SIGKILL):
             os.kill(pid, number)
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.005):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+        time.sleep(pause)
     return value
 
 

@@ -4,6 +4,7 @@ jobs:     {"ITERATION.JOB": [fault, ...]}, one fault for each attempt at that jo
 busy:     how many workers find their device busy or unavailable
 standin:  compute on the CPU where the slot is a stand-in GPU
 memory:   bytes of a real GPU that a worker may use
+late:     seconds until a model or a stamp can be seen by other jobs and workers
 """
 
 import json
@@ -72,5 +73,32 @@ def install(faults):
     device.Device.__init__, job.train = faulty_open, faulty_train
 
 
-if "orchestrator.workflow.worker" in sys.orig_argv:
-    install(json.loads(os.environ["KORCH_TEST_FAULTS"]))
+def show_files_late(seconds):
+    """Whatever another process has written less than `seconds` ago is missing, as it can be on NFS."""
+    from orchestrator import tensors
+
+    exists, replace, safe_open, own = Path.exists, Path.replace, tensors.safe_open, set()
+
+    def is_hidden(path):
+        if path.suffix not in (".safetensors", ".done") or path in own or not exists(path):
+            return False
+        return time.time() - path.stat().st_ctime < seconds
+
+    def open_late(path, *arguments):
+        if is_hidden(path):
+            raise FileNotFoundError(path)
+        return safe_open(path, *arguments)
+
+    Path.exists = lambda path: not is_hidden(path) and exists(path)
+    Path.replace = lambda path, target: own.add(target) or replace(path, target)
+    tensors.safe_open = open_late
+
+
+# Not further on in the line, where a program that will start the worker has it.
+module = sys.orig_argv[3] if sys.orig_argv[1:3] == ["-P", "-m"] else None
+if module in ("orchestrator.workflow.worker", "orchestrator.workflow.job"):
+    chosen = json.loads(os.environ["KORCH_TEST_FAULTS"])
+    if "late" in chosen:
+        show_files_late(chosen["late"])
+    if module == "orchestrator.workflow.worker":
+        install(chosen)

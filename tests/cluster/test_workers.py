@@ -1,0 +1,141 @@
+"""A pool whose workers come through a real scheduler. The workers are toys."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from orchestrator.cluster.allocation import AllocationSlots, reaches_other_hosts
+from orchestrator.cluster.queue import Queue
+from orchestrator.cluster.tail import Tail
+from orchestrator.cluster.workers import QueueSlots
+from orchestrator.experiment import Experiment
+from orchestrator.slots.pool import Job, Pool, SlotRequest
+from orchestrator.workflow.ownership import Ownership
+from tests.cluster.throwaway import WITH_CLUSTER, eventually
+
+TOY = [sys.executable, str(Path(__file__).parent.parent / "slots/toy_worker.py")]
+ATTENDANT = [sys.executable, "-P", "-m", "orchestrator.workflow.attendant"]
+
+
+@pytest.fixture
+def experiment(tmp_path, monkeypatch):
+    for name, value in {"TOY_STATE": tmp_path, "KORCH_LOCK_DIR": tmp_path / "locks", "KORCH_RUN": ""}.items():
+        monkeypatch.setenv(name, str(value))
+    owned = Experiment(tmp_path / "exp")
+    with Ownership(owned).own():
+        yield owned
+
+
+@contextmanager
+def queue_pool(experiment, site, workers, attendant=ATTENDANT, **settings):
+    request = SlotRequest(None, workers, "no", max_jobs=workers, **settings)
+    queue, command = Queue(site, "korch-test"), [*attendant, str(experiment.root)]
+    source = QueueSlots(request, queue, command, TOY, mail=experiment.mail, logs=experiment.queue_logs)
+    with Pool(TOY, request, experiment.logs, source) as pool:
+        yield pool
+
+
+def jobs(experiment, *payloads):
+    return [Job(payload, experiment.logs / f"job.{index}.log") for index, payload in enumerate(payloads)]
+
+
+def test_a_worker_in_the_queue_that_crashes_or_hangs_is_replaced(slurm, experiment, tmp_path):
+    with queue_pool(experiment, slurm.site(), 2, hang_timeout=5) as pool:
+        met = list(pool.run(jobs(experiment, *[{"meet": ["both", 2]}] * 2)))
+        assert {outcome.host for outcome in met} == {"localhost", "node1"}
+        # The first job keeps the pool's own worker busy, so the second's faults all fall in the queue.
+        done = str(tmp_path / "done")
+        faulty = {"name": "faulty", "faults": ["kill", "hang"], "touch": done}
+        outcomes = {outcome.index: outcome for outcome in pool.run(jobs(experiment, {"until": done}, faulty))}
+    assert outcomes[1].attempts == 3 and outcomes[1].host != "localhost"
+    assert "in commit" in (experiment.queue_logs / "worker1.try2.log").read_text()
+    eventually(lambda: not slurm.jobs())
+    assert not experiment.mail.exists()
+
+
+def test_jobs_go_on_when_no_worker_can_be_had(slurm, experiment, capsys):
+    with queue_pool(experiment, slurm.site(cpu_jobs="--partition=closed"), 3) as pool:
+        assert len(list(pool.run(jobs(experiment, {}, {}, {})))) == 3
+    assert capsys.readouterr().err.count("invalid partition specified: closed") == 1
+
+    said = []
+    with queue_pool(experiment, slurm.site(), 2, attendant=["/no/such/python"]) as pool:
+
+        def has_given_up():
+            list(pool.run(jobs(experiment, {}, {})))
+            said.append(capsys.readouterr().err)
+            return "going on without worker1" in said[-1]
+
+        eventually(has_given_up)
+    assert "/no/such/python" in said[-1] and "".join(said).count("submitting worker1 again") == 2
+
+
+def test_a_worker_on_another_host_leaves_when_its_driver_falls_silent(tmp_path):
+    experiment = Experiment(tmp_path)
+    mailbox = experiment.mail / "0"
+    mailbox.mkdir(parents=True)
+    for name in ("to-worker", "to-pool"):
+        (mailbox / name).touch()
+    owner, name = experiment.stamps / "owner", "process 1 on another-host since today"
+    owner.write_text(name)
+    impatient = (
+        "import sys; from orchestrator.workflow import attendant, ownership\n"
+        "ownership._PULSE_SECONDS, ownership._SILENCE_SECONDS = 0.1, 3\n"
+        "sys.exit(attendant.main(*sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", impatient, tmp_path, mailbox, "600", *TOY]
+    with subprocess.Popen(command, env={**os.environ, "KORCH_RUN": name}) as attendant:
+        try:
+            eventually(lambda: owner.touch() or "ready" in (mailbox / "to-pool").read_text())
+            for _ in range(20):
+                owner.touch()
+                with pytest.raises(subprocess.TimeoutExpired):
+                    attendant.wait(0.2)
+            assert attendant.wait(120) == 130
+        finally:
+            attendant.kill()
+
+
+def test_the_driver_shows_a_pulse(experiment):
+    owner = experiment.stamps / "owner"
+    first = owner.stat().st_mtime_ns
+    eventually(lambda: owner.stat().st_mtime_ns != first)
+
+
+def test_from_the_shell_of_salloc_workers_reach_every_node(slurm, experiment, monkeypatch):
+    assert not reaches_other_hosts()
+    shell = ["salloc", "--nodes=2", "--cpus-per-task=2", "sh", "-c", "env | grep ^SLURM_; echo; cat"]
+    with subprocess.Popen(shell, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as salloc:
+        for line in iter(lambda: salloc.stdout.readline().strip(), ""):
+            monkeypatch.setenv(*line.split("=", 1))
+        assert reaches_other_hosts()
+        request = SlotRequest(None, 8, max_jobs=8)
+        with Pool(TOY, request, experiment.logs, AllocationSlots(request)) as pool:
+            outcomes = list(pool.run(jobs(experiment, *[{"meet": ["all", 4]}] * 4)))
+            assert sorted(outcome.host for outcome in outcomes) == ["node1", "node1", "node2", "node2"]
+            (again,) = pool.run(jobs(experiment, {"name": "crash", "faults": ["kill"]}))
+            assert again.attempts == 2
+        eventually(lambda: not slurm.do("squeue", "--steps", "--noheader"))
+
+
+def test_only_whole_lines_that_have_arrived_are_read(tmp_path):
+    path = tmp_path / "file"
+    tail = Tail(path)
+    path.write_bytes(b"one\nt\0\0\0three\n")
+    assert tail.read() == b"one\n"
+    path.write_bytes(b"one\ntwo\nthree\nfo")
+    assert (tail.read(), tail.read()) == (b"two\nthree\n", b"")
+
+
+def test_with_cluster_has_only_loopback_and_leaves_nothing(slurm):
+    script = "ls /proc/sys/net/ipv4/conf; echo $CLUSTER_DIR; readlink /proc/self/ns/pid; exit 7"
+    done = subprocess.run([WITH_CLUSTER, "slurm", "sh", "-c", script], capture_output=True, text=True)
+    *interfaces, directory, namespace = done.stdout.split()
+    assert (done.returncode, interfaces) == (7, ["all", "default", "lo"])
+    assert not os.path.exists(directory)
+    links = (os.path.realpath(path) for path in Path("/proc").glob("[0-9]*/ns/pid"))
+    assert not any(link.endswith(namespace) for link in links)
