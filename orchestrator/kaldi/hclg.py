@@ -1,0 +1,94 @@
+"""A Kaldi decoding graph as arrays, so that one of any size is checked and relabelled at numpy's speed."""
+
+import os
+import struct
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import kaldifst
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.errors import InputError
+from orchestrator.kaldi.transitions import TransitionModel
+
+_MAGIC = struct.pack("<i", 2125659606)
+_CONST = _MAGIC + b"\x05\0\0\0const\x08\0\0\0standard"
+_VECTOR = _MAGIC + b"\x06\0\0\0vector\x08\0\0\0standard"
+# Version, flags, properties, start state, states and arcs.
+_HEADER = struct.Struct("<iiQqqq")
+_UNALIGNED_VERSION = 2
+_IS_EXPANDED = 1
+_STATE = np.dtype([("final", "<f4"), ("first_arc", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4", 2)])
+_ARC = np.dtype([("input", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target", "<i4")])
+
+
+@dataclass(frozen=True)
+class Graph:
+    start: int
+    states: NDArray[np.void]
+    arcs: NDArray[np.void]
+
+    def encode(self) -> list[bytes | memoryview]:
+        """As an OpenFst ConstFst that claims no property, such as an order of its labels."""
+        header = _HEADER.pack(
+            _UNALIGNED_VERSION, 0, _IS_EXPANDED, self.start, len(self.states), len(self.arcs)
+        )
+        return [_CONST + header, self.states.view(np.uint8).data, self.arcs.view(np.uint8).data]
+
+    def fits(self, model: TransitionModel) -> bool:
+        """Whether its input labels follow one another as the model's HMMs allow. Another tree's do not."""
+        labels, targets = self.arcs["input"], self.arcs["target"]
+        if labels.min() < 0 or labels.max() > model.num_ids:
+            return False
+        sources = np.repeat(np.arange(len(self.states), dtype=np.int32), self.states["arcs"])
+        leaves, reaches = model.junctions
+        loops = (labels > 0) & (model.ids.source == model.ids.target)[labels]
+        onward = (labels > 0) & ~loops
+        reached = np.full(len(self.states), -1)
+        reached[targets[onward]] = reaches[labels[onward]]
+        expected = reached[sources[onward]]
+        return bool(((expected < 0) | (expected == leaves[labels[onward]])).all())
+
+
+def read_graph(path: Path) -> Graph:
+    with path.open("rb") as stream:
+        head = stream.read(len(_VECTOR) + _HEADER.size)
+        if head.startswith(_CONST) and len(head) >= len(_CONST) + _HEADER.size:
+            version, flags, _, start, states, arcs = _HEADER.unpack_from(head, len(_CONST))
+            if (version, flags) == (_UNALIGNED_VERSION, 0):
+                first = stream.seek(len(_CONST) + _HEADER.size)
+                size = first + states * _STATE.itemsize + arcs * _ARC.itemsize
+                if not 0 <= start < states or arcs <= 0 or size != os.fstat(stream.fileno()).st_size:
+                    raise _not_whole(path)
+                return _checked(
+                    Graph(start, np.fromfile(stream, _STATE, states), np.fromfile(stream, _ARC)), path
+                )
+    if not head.startswith((_CONST, _VECTOR)):
+        raise _not_whole(path)
+    fst = (kaldifst.StdVectorFst if head.startswith(_VECTOR) else kaldifst.StdConstFst).read(str(path))
+    if fst is None:
+        raise _not_whole(path)
+    # Any other layout goes through OpenFst, into the plain one.
+    fst = kaldifst.StdVectorFst(fst)
+    fst.input_symbols = fst.output_symbols = None
+    with tempfile.NamedTemporaryFile(prefix="korch-") as scratch:
+        kaldifst.StdConstFst(fst).write(scratch.name)
+        return read_graph(Path(scratch.name))
+
+
+def _checked(graph: Graph, path: Path) -> Graph:
+    ends, targets = np.cumsum(graph.states["arcs"]), graph.arcs["target"]
+    in_order = np.array_equal(ends - graph.states["arcs"], graph.states["first_arc"]) and ends[-1] == len(
+        targets
+    )
+    if not in_order or targets.min() < 0 or targets.max() >= len(graph.states):
+        raise _not_whole(path)
+    return graph
+
+
+def _not_whole(path: Path) -> InputError:
+    return InputError(
+        path, None, "this is not a whole decoding graph. Copy it again, or run utils/mkgraph.sh."
+    )
