@@ -106,14 +106,20 @@ def _parse_speaker(line: str) -> str:
     return sys.intern(line)
 
 
-def _read_features(path: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder) -> dict[str, str]:
+def read_matrix_list(path: Path, finder: FileFinder) -> dict[str, str]:
+    """An `.scp` file of matrices, with absolute paths."""
+
     def parse(line: str) -> str:
         location = MatrixLocation.parse(line)
         return str(location._replace(path=finder.require(location.path)))
 
+    return read_table(path, parse)
+
+
+def _read_features(path: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder) -> dict[str, str]:
     if not (path / "feats.scp").exists():
         return {}
-    features = read_table(path / "feats.scp", parse)
+    features = read_matrix_list(path / "feats.scp", finder)
     require_same_ids(path / "text", transcripts, path / "feats.scp", features)
     return features
 

@@ -1,6 +1,6 @@
 """Which utterances are trained on, and their labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -27,7 +27,7 @@ class Egs:
     frames: Array
     label_ends: Array
     labels: Array
-    """All examples' labels, end to end. Label k is `units[k - 1]`, since 0 is the blank."""
+    """All examples' labels, end to end: each frame's pdf, or for CTC `units[label - 1]`, as 0 is blank."""
     units: list[str]
 
     def labels_of(self, example: int) -> Array:
@@ -50,21 +50,40 @@ def write_egs(
     units = lexicon.units
     label_of = {unit: label for label, unit in enumerate(units, 1)}
     spelling = {word: [label_of[unit] for unit in ways[0]] for word, ways in lexicon.pronunciations.items()}
-    rows, labels, left_out = [], [], []
-    for row, source in enumerate(features.source_ids):
-        if unknown := [word for word in transcripts[source] if word not in spelling]:
-            left_out.append((features.ids[row], f"the lexicon lacks {unknown[0]!r}"))
-            continue
-        sequence = [label for word in transcripts[source] for label in spelling[word]]
+
+    def labels_or_fault(row: int) -> Array | str:
+        words = transcripts[features.source_ids[row]]
+        if unknown := [word for word in words if word not in spelling]:
+            return f"the lexicon lacks {unknown[0]!r}"
+        sequence = [label for word in words for label in spelling[word]]
         if -(-int(features.frames[row]) // subsampling) < _outputs_needed(sequence):
-            left_out.append((features.ids[row], "its audio is too short for its transcript"))
-            continue
-        rows.append(row)
-        labels.append(np.array(sequence, np.int32))
+            return "its audio is too short for its transcript"
+        return np.array(sequence, np.int32)
+
+    advice = "Check that the lexicon matches the transcripts, also in case."
+    return write_index(directory, name, features, labels_or_fault, units, advice)
+
+
+def write_index(
+    directory: Path,
+    name: str,
+    features: FeatureSet,
+    labels_or_fault: Callable[[int], Array | str],
+    units: list[str],
+    advice: str,
+) -> list[Path]:
+    """`advice` is for the case that most rows of the features have a fault."""
+    rows, labels, left_out = [], [], []
+    for row, utterance in enumerate(features.ids):
+        if isinstance(found := labels_or_fault(row), str):
+            left_out.append((utterance, found))
+        else:
+            rows.append(row)
+            labels.append(found)
 
     listing = directory / f"{name}.left_out.tsv"
     write_text(listing, "".join(f"{utterance}\t{reason}\n" for utterance, reason in left_out))
-    _report(name, left_out, len(features), listing)
+    _report(name, left_out, len(features), listing, advice)
     index = directory / f"{name}.safetensors"
     tensors = {
         "rows": np.array(rows, np.int32),
@@ -81,7 +100,7 @@ def _outputs_needed(labels: Sequence[int]) -> int:
     return max(1, len(labels) + sum(before == after for before, after in pairwise(labels)))
 
 
-def _report(name: str, left_out: Sequence[tuple[str, str]], total: int, listing: Path) -> None:
+def _report(name: str, left_out: Sequence[tuple[str, str]], total: int, listing: Path, advice: str) -> None:
     if not left_out:
         return
     utterance, reason = left_out[0]
@@ -90,5 +109,5 @@ def _report(name: str, left_out: Sequence[tuple[str, str]], total: int, listing:
         f"{listing} lists them."
     )
     if len(left_out) > _MOST_LEFT_OUT * total:
-        raise KorchError(f"{summary} Check that the lexicon matches the transcripts, also in case.")
+        raise KorchError(f"{summary} {advice}")
     warn(summary)

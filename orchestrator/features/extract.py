@@ -95,22 +95,24 @@ def _store(
             yield _Stored(utterance, prefix, MatrixLocation(name, offset), encoded, matrix)
 
 
-def _read_ready_made(utterance: Utterance, location: MatrixLocation) -> _Stored:
-    path = Path(location.path).absolute()
+def read_located(location: MatrixLocation, owner: str, advice: str) -> tuple[bytes, Matrix]:
+    """A matrix in one of the user's archives: its bytes, and the part of it that `location` names."""
     try:
-        with path.open("rb") as stream:
+        with open(location.path, "rb") as stream:
             stream.seek(location.offset)
             encoded = read_encoded(stream)
-        matrix = select_part(decode_matrix(encoded), location.part)
+        return encoded, select_part(decode_matrix(encoded), location.part)
     except (MatrixError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise InputError(
-            path,
-            None,
-            f"utterance {utterance.id}, at byte {location.offset}: {cause}. "
-            "Make the features again, or remove feats.scp to compute them from the audio.",
+            location.path, None, f"{owner}, at byte {location.offset}: {cause}. {advice}"
         ) from None
-    return _Stored(utterance, "", location._replace(path=str(path)), encoded, matrix)
+
+
+def _read_ready_made(utterance: Utterance, location: MatrixLocation) -> _Stored:
+    location = location._replace(path=str(Path(location.path).absolute()))
+    advice = "Make the features again, or remove feats.scp to compute them from the audio."
+    return _Stored(utterance, "", location, *read_located(location, f"utterance {utterance.id}", advice))
 
 
 def _build_index(stored: Iterator[_Stored]) -> ShardIndex:

@@ -1,0 +1,110 @@
+"""What a Kaldi recipe gives beside its features: the statistics in `cmvn.scp`, and online i-vectors."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.corpus.utterance import Utterance
+from orchestrator.errors import InputError, KorchError
+from orchestrator.features.cmvn import Cmvn
+from orchestrator.features.config import FeatureConfig
+from orchestrator.features.extract import read_located, write_shard
+from orchestrator.features.store import FeatureSet, gather
+from orchestrator.kaldi.location import MatrixLocation
+from orchestrator.tensors import Array, read_tensors, write_tensors
+
+FORMAT_VERSION = 1
+
+_INDEX = "given.safetensors"
+_IVECTORS = "ivectors"
+_SMALLEST_VARIANCE = 1e-20
+
+
+def write_given(
+    directory: Path,
+    utterances: Sequence[Utterance],
+    statistics: Mapping[str, str],
+    ivectors: Mapping[str, str],
+    period: int,
+    config: FeatureConfig,
+) -> list[Path]:
+    """For a gathered directory. The mappings give the places of matrices, by speaker and by utterance."""
+    features = FeatureSet(directory, "none")
+    speakers, numbers = np.unique([each.speaker for each in utterances], return_inverse=True)
+    moments = np.array(
+        [_moments(speaker, statistics[speaker], features.dim) for speaker in speakers], np.float32
+    )
+    shutil.rmtree(directory / _IVECTORS, ignore_errors=True)
+    written = []
+    if ivectors:
+        # They are indexed where they are, as ready-made features are.
+        rows = [replace(each, features=ivectors[each.id]) for each in utterances]
+        written = [
+            *write_shard(rows, config, [1.0], directory / _IVECTORS, 0),
+            *gather(directory / _IVECTORS, 1),
+        ]
+        _check_lengths(features, FeatureSet(directory / _IVECTORS, "none"), period)
+    tensors: dict[str, Array] = {"speaker_numbers": numbers, "moments": moments}
+    write_tensors(directory / _INDEX, FORMAT_VERSION, tensors, {"ivector_period": period if ivectors else 0})
+    return [*written, directory / _INDEX]
+
+
+def _moments(speaker: str, place: str, dim: int) -> NDArray[np.float64]:
+    """[2, dim]: the mean, and 1 / the deviation."""
+    location = MatrixLocation.parse(place)
+    advice = "Run steps/compute_cmvn_stats.sh again."
+    statistics = read_located(location, f"speaker {speaker}", advice)[1].astype(np.float64)
+    if statistics.shape != (2, dim + 1) or not np.isfinite(statistics).all() or statistics[0, -1] < 1:
+        problem = f"speaker {speaker} has no statistics of {dim}-dimensional features. {advice}"
+        raise InputError(location.path, None, problem)
+    mean, square = statistics[:, :-1] / statistics[0, -1]
+    return np.array([mean, np.maximum(square - mean**2, _SMALLEST_VARIANCE) ** -0.5])
+
+
+def _check_lengths(features: FeatureSet, ivectors: FeatureSet, period: int) -> None:
+    # The tolerance that Kaldi's scripts give paste-feats.
+    wrong = (abs(ivectors.frames * period - features.frames) > period) | (
+        ivectors.frames < features.frames.clip(max=1)
+    )
+    if wrong.any():
+        row = int(wrong.argmax())
+        raise KorchError(
+            f"{features.ids[row]} has {features.frames[row]} frames, but {ivectors.frames[row]} i-vectors, "
+            f"one for every {period}; {wrong.sum()} utterances are like that. Extract the i-vectors again."
+        )
+
+
+class GivenFeatures(FeatureSet):
+    """As Kaldi's apply-cmvn leaves them, each frame followed by its i-vector."""
+
+    def __init__(self, directory: Path, cmvn: Cmvn, norm_vars: bool) -> None:
+        super().__init__(directory, "none" if cmvn == "speaker" else cmvn)
+        self._by_speaker, self._norm_vars = cmvn == "speaker", norm_vars
+        self._given = read_tensors(directory / _INDEX, FORMAT_VERSION)
+        self._period = self._given.fields["ivector_period"]
+        self._ivectors = FeatureSet(directory / _IVECTORS, "none") if self._period else None
+        self.ivector_dim = self._ivectors.dim if self._ivectors else 0
+        self.dim += self.ivector_dim
+
+    def __getitem__(self, position: int) -> NDArray[np.float32]:
+        features = super().__getitem__(position)
+        if not len(features):
+            return features
+        if self._by_speaker:
+            mean, scale = self._given.tensors["moments"][self._given.tensors["speaker_numbers"][position]]
+            features -= mean
+            if self._norm_vars:
+                features *= scale
+        if self._ivectors is None:
+            return features
+        rows = np.arange(len(features)) // self._period
+        return np.hstack([features, self._ivectors[position].take(rows, axis=0, mode="clip")])
+
+
+def open_features(directory: Path, cmvn: Cmvn, norm_vars: bool | None) -> FeatureSet:
+    """A model that has no `norm_vars` uses korch's own statistics."""
+    return FeatureSet(directory, cmvn) if norm_vars is None else GivenFeatures(directory, cmvn, norm_vars)
