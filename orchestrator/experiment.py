@@ -16,7 +16,7 @@ class Experiment:
     def occupied(self) -> list[Path]:
         """What is already there, of the files and folders that a run writes or removes."""
         folders = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
-        files = self.config, self.final, self.jobs, self.schedule, self.report
+        files = self.config, self.final, self.kaldi_model, self.jobs, self.schedule, self.report
         paths = [*folders, *files, *self.logs.glob("train.*.log"), *self.root.glob("decode_*")]
         return [path for path in paths if path.exists()]
 
@@ -74,6 +74,10 @@ class Experiment:
     @property
     def final(self) -> Path:
         return self.root / "final.safetensors"
+
+    @property
+    def kaldi_model(self) -> Path:
+        return self.root / "final.mdl"
 
     @property
     def previous(self) -> Path:

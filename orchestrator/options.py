@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment import TRAIN
+from orchestrator.splicing import parse_splice_indexes
 
 Stage = Literal["data", "features", "egs", "train", "combine", "decode", "score", "report"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -48,6 +49,41 @@ _List = Annotated[list[_Item], BeforeValidator(_as_list)]
 _Path = Annotated[Path, BeforeValidator(_as_home_path)]
 
 
+OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ctc": {},
+    # Those of Kaldi's train_multisplice_accel2.sh and steps/nnet2/decode.sh.
+    "ce": {
+        "model": "pnorm",
+        "optimizer": "natural",
+        "dev_fraction": 0.03,
+        "speeds": [1.0],
+        "frame_subsampling_factor": 1,
+        "num_hidden_layers": 3,
+        "num_epochs": 15,
+        "num_jobs_initial": 1,
+        "initial_effective_lrate": 0.01,
+        "final_effective_lrate": 0.001,
+        "minibatch_size": 128,
+        **dict.fromkeys(["dropout", "weight_decay", "frequency_mask", "time_mask"], 0.0),
+        "beam": 15.0,
+        "lm_weights": [8.0, 10.0, 12.0, 14.0, 16.0],
+        "word_insertion_penalties": [0.0, 0.5],
+    },
+}
+_OWN_OPTIONS = {
+    "ctc": "lexicon lm feature_type speeds frame_subsampling_factor hidden_dim dropout weight_decay "
+    "frequency_mask time_mask",
+    "ce": "lang ali graph online_ivector_dir init_model norm_vars splice_indexes pnorm_input_dim "
+    "pnorm_output_dim bias_stddev presoftmax_prior_scale_power lda_dim within_class_factor add_layers_period "
+    "mix_up frames_per_eg shared_labels max_change_per_sample alpha num_samples_history update_period "
+    "precondition_rank_in precondition_rank_out prior_subset_size",
+}
+_CHOICES = {
+    "ctc": {"model": ["tdnn"], "optimizer": ["muon", "adam"]},
+    "ce": {"model": ["pnorm"], "optimizer": ["natural", "sgd"]},
+}
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -61,6 +97,13 @@ class Options(BaseModel):
     test: _List[_Path] = _option([], "input", "Data directories to decode, separated by commas.")
     lexicon: _Path | None = _option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
     lm: _Path | None = _option(None, "input", "An ARPA language model.")
+    lang: _Path | None = _option(None, "input", "Kaldi's `lang` directory, which names the silence phones.")
+    ali: _Path | None = _option(None, "input", "Kaldi's alignments of the training and dev data.")
+    graph: _Path | None = _option(None, "input", "Kaldi's graph directory, with `HCLG.fst`, to decode with.")
+    online_ivector_dir: _List[_Path] = _option(
+        [], "input", "Online i-vectors of all sets, separated by commas."
+    )
+    init_model: _Path | None = _option(None, "input", "An nnet2 `final.mdl` to start from.")
     egs_dir: _Path | None = _option(None, "input", "Another experiment, whose features and egs are used.")
     dev_fraction: float = _option(
         0.1, "data", "The share of training speech that is held out when there is no `dev`.", gt=0, lt=1
@@ -75,16 +118,38 @@ class Options(BaseModel):
     )
     frame_subsampling_factor: int = _option(3, "egs", "Input frames for each output frame.", ge=1, le=8)
 
-    objective: Literal["ctc"] = _option("ctc", "network", "What training maximises.")
-    model: Literal["tdnn"] = _option("tdnn", "network", "The kind of network.")
+    objective: Literal["ctc", "ce"] = _option(
+        "ctc", "network", "What training maximises. `ce` is Kaldi's nnet2 training, with its defaults."
+    )
+    model: Literal["tdnn", "pnorm"] = _option("tdnn", "network", "The kind of network.")
     hidden_dim: int = _option(256, "network", "The width of a hidden layer.", ge=1, le=16384)
-    num_hidden_layers: int = _option(5, "network", "Residual TDNN layers.", ge=1, le=100)
+    num_hidden_layers: int = _option(5, "network", "The number of hidden layers.", ge=1, le=100)
     cmvn: Literal["speaker", "utterance", "none"] = _option(
         "speaker", "network", "Whose mean is subtracted from the features."
     )
-    optimizer: Literal["muon", "adam"] = _option("muon", "network", "The optimiser inside a job.")
+    norm_vars: bool = _option(False, "network", "Whether features are also divided by their deviation.")
+    optimizer: Literal["muon", "adam", "natural", "sgd"] = _option(
+        "muon", "network", "The optimiser inside a job. `natural` is SGD with natural gradient."
+    )
+    splice_indexes: str = _option(
+        "layer0/-4:-3:-2:-1:0:1:2:3:4 layer2/-5:-1:3", "network", "The frames that each hidden layer reads."
+    )
+    pnorm_input_dim: int = _option(3000, "network", "A layer's width before its p-norm.", ge=1, le=65536)
+    pnorm_output_dim: int = _option(300, "network", "And after it. Equal widths mean ReLU.", ge=1, le=16384)
+    bias_stddev: float = _option(0.5, "network", "The deviation of a new layer's biases.", ge=0)
+    presoftmax_prior_scale_power: float = _option(
+        -0.25, "network", "Logits are scaled by this power of the priors.", ge=-2, le=2
+    )
+    lda_dim: int | None = _option(None, "network", "The LDA's outputs. Unset: as many as its inputs.", ge=1)
+    within_class_factor: float = _option(
+        0.0001, "network", "The variance that the LDA leaves in a direction that says nothing.", ge=0
+    )
+    add_layers_period: int = _option(2, "network", "Iterations between new hidden layers.", ge=1)
+    mix_up: int = _option(0, "network", "Softmax units from half of the data on. 0 is off.", ge=0, le=10**6)
 
-    num_epochs: int = _option(10, "train", "Passes over the training data, at all its speeds.", ge=1)
+    num_epochs: int = _option(
+        10, "train", "Passes over the training data, at all its speeds. 0 takes `init_model` as it is.", ge=0
+    )
     num_jobs_initial: int = _option(2, "train", "Jobs in the first iteration.", ge=1)
     num_jobs_final: int = _option(8, "train", "Jobs that the ramp rises to.", ge=1)
     num_jobs_step: int = _option(1, "train", "The number of jobs is rounded to a multiple of this.", ge=1)
@@ -93,7 +158,20 @@ class Options(BaseModel):
     )
     final_effective_lrate: float = _option(0.0001, "train", "The last one.", gt=0)
     samples_per_iter: int = _option(400_000, "train", "Frames for each job of an iteration.", ge=1)
-    minibatch_size: int = _option(16, "train", "Utterances of average length in a minibatch.", ge=1)
+    minibatch_size: int = _option(
+        16, "train", "Utterances of average length in a minibatch; with `ce`, labels.", ge=1
+    )
+    frames_per_eg: int = _option(8, "train", "An epoch's pieces come in multiples of this.", ge=1, le=1000)
+    shared_labels: int = _option(
+        8, "train", "The most neighbouring labels that share lower layers' work. Kaldi has 1.", ge=1, le=1000
+    )
+    max_change_per_sample: float = _option(0.075, "train", "Caps a layer's change. 0 is off.", ge=0)
+    alpha: float = _option(4.0, "train", "Natural gradient: the smoothing of its estimate.", gt=0)
+    num_samples_history: float = _option(2000.0, "train", "Natural gradient: its memory, in samples.", gt=0)
+    update_period: int = _option(4, "train", "Natural gradient: minibatches between estimates.", ge=1)
+    precondition_rank_in: int = _option(20, "train", "Natural gradient: the rank for inputs.", ge=1)
+    precondition_rank_out: int = _option(80, "train", "Natural gradient: the rank for derivatives.", ge=1)
+    prior_subset_size: int = _option(100_000, "train", "Labels from which the priors are estimated.", ge=1)
     dropout: float = _option(0.1, "train", "Units are scaled at random by 1 ± twice this.", ge=0, le=0.5)
     weight_decay: float = _option(0.1, "train", "Decay of weight matrices, per unit of rate.", ge=0)
     frequency_mask: float = _option(
@@ -132,8 +210,62 @@ class Options(BaseModel):
     def speeds_of(self, name: str) -> list[float]:
         return self.speeds if name == TRAIN else [1.0]
 
+    def unused(self) -> set[str]:
+        """The options that belong to other objectives."""
+        owned = {name for names in _OWN_OPTIONS.values() for name in names.split()}
+        return owned - set(_OWN_OPTIONS[self.objective].split())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_objective_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {**OBJECTIVE_DEFAULTS.get(str(values.get("objective")), {}), **values}
+
+    @model_validator(mode="after")
+    def _check_against_objective(self) -> Self:
+        for name in sorted(self.unused()):
+            if getattr(self, name) != default_of(name, self.objective):
+                owner = next(objective for objective, names in _OWN_OPTIONS.items() if name in names.split())
+                raise KorchError(
+                    f"{name}={show(getattr(self, name))} has no meaning with objective={self.objective}. "
+                    f"Leave it out, or set objective={owner}."
+                )
+        for name, choices in _CHOICES[self.objective].items():
+            if getattr(self, name) not in choices:
+                raise KorchError(
+                    f"{name}={getattr(self, name)} does not go with objective={self.objective}. "
+                    f"Set {name} to {' or '.join(choices)}."
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_network(self) -> Self:
+        if "splice_indexes" in self.unused():
+            return self
+        try:
+            deepest = max(parse_splice_indexes(self.splice_indexes))
+        except ValueError as error:
+            raise KorchError(f"splice_indexes={self.splice_indexes} is not valid: {error}.") from None
+        if deepest >= self.num_hidden_layers:
+            raise KorchError(
+                f"splice_indexes names layer{deepest}, and layers count from 0. "
+                f"Leave that one out, or set num_hidden_layers={deepest + 1} or more."
+            )
+        if self.pnorm_input_dim % self.pnorm_output_dim:
+            raise KorchError(
+                f"pnorm_input_dim={self.pnorm_input_dim} is not a multiple of "
+                f"pnorm_output_dim={self.pnorm_output_dim}. Make it one, such as {5 * self.pnorm_output_dim}."
+            )
+        if self.norm_vars and self.cmvn != "speaker":
+            raise KorchError(f"norm_vars uses speakers' statistics, and cmvn={self.cmvn}. Leave one out.")
+        return self
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if not self.num_epochs and not self.init_model:
+            raise KorchError(
+                "num_epochs=0 is not valid: it should be greater than or equal to 1. "
+                "Only an init_model can be decoded without training."
+            )
         if self.num_jobs_initial > self.num_jobs_final:
             raise KorchError(
                 f"num_jobs_initial={self.num_jobs_initial} is above num_jobs_final={self.num_jobs_final}, "
@@ -143,6 +275,10 @@ class Options(BaseModel):
         if len(set(self.speeds)) < len(self.speeds):
             raise KorchError(f"speeds={show(self.speeds)} repeats a speed. List each one once.")
         return self
+
+
+def default_of(name: str, objective: str) -> Any:
+    return OBJECTIVE_DEFAULTS[objective].get(name, Options.model_fields[name].default)
 
 
 def names_in(*groups: Group) -> list[str]:

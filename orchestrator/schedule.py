@@ -1,5 +1,6 @@
 """Kaldi's ramp of jobs and its learning rates. Arithmetic only."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -39,7 +40,7 @@ def count_pieces(options: Options, frames: int, utterances: int) -> int:
 def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0,)) -> list[Iteration]:
     """In `unsettled` iterations the network has fresh weights, so jobs diverge and the best one is kept."""
     to_process = options.num_epochs * pieces
-    iterations = 2 * to_process // (options.num_jobs_initial + options.num_jobs_final)
+    iterations = count_iterations(options, pieces)
     if iterations > MAX_ITERATIONS:
         raise KorchError(
             f"the run would have {iterations:,} iterations, and the limit is {MAX_ITERATIONS:,}. "
@@ -60,6 +61,19 @@ def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0
         schedule.append(row)
         processed += jobs
     return schedule
+
+
+def iteration_at(options: Options, share: float, iterations: int) -> int:
+    """The iteration by which the ramp has seen this share of the data."""
+    first, last = options.num_jobs_initial, options.num_jobs_final
+    if first == last:
+        return int(0.5 + iterations * share)
+    jobs = math.sqrt((1 - share) * first**2 + share * last**2)
+    return int(0.5 + iterations * (jobs - first) / (last - first))
+
+
+def count_iterations(options: Options, pieces: int) -> int:
+    return 2 * options.num_epochs * pieces // (options.num_jobs_initial + options.num_jobs_final)
 
 
 def _jobs(options: Options, index: int, iterations: int) -> int:

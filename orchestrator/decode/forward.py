@@ -21,7 +21,7 @@ _MINIBATCH_SIZE = 16
 @torch.no_grad()
 def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
     network, description = lane.trained_network(payload["model"])
-    features = lane.features(payload["features"], description["cmvn"])
+    features = lane.features(payload["features"], description)
     if features.dim != description["feature_dim"]:
         raise KorchError(
             f"the features of {payload['features']} have {features.dim} dimensions, and the model takes "
@@ -33,12 +33,13 @@ def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict
 
     def read(request: Array) -> Minibatch:
         no_labels = [np.zeros(0)] * len(request)
-        return collate([features[int(row)] for row in request], no_labels, network.subsampling, lane.device)
+        matrices = [features[int(row)] for row in request]
+        return collate(matrices, no_labels, network.subsampling, lane.device, network.margins)
 
     matrices = []
     for minibatch in read_ahead(lane.reader, read, requests):
         for part in minibatch.to(lane.device).split(context.splits):
-            padded = network(part.features, part.output_frames).log_softmax(2).cpu().numpy()
+            padded = network.scores(network(part.features, part.output_frames)).cpu().numpy()
             matrices += [matrix[:count] for matrix, count in zip(padded, part.output_counts, strict=True)]
         context.heartbeat()
     utterances = [features.ids[row] for row in np.concatenate(requests)]

@@ -16,7 +16,7 @@ Report = Callable[[Iteration, float], None]
 class _Describer:
     def __init__(self, schedule: Sequence[Iteration]) -> None:
         self._iterations = len(schedule)
-        self.pieces = schedule[-1].first_piece + schedule[-1].jobs
+        self.pieces = sum(row.jobs for row in schedule)
         self._first: tuple[float, int] | None = None
 
     def describe(self, row: Iteration, objective: float) -> str:

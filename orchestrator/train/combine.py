@@ -1,15 +1,16 @@
-"""The final model: the mean of as many late models as does best on the dev set."""
+"""The driver's side of making the final model from the late ones."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.console import say
-from orchestrator.experiment import DEV, Experiment
+from orchestrator.experiment import DEV, TRAIN, Experiment
 from orchestrator.options import Options
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.train.checkpoint import read_model, weights_of, write_model
 from orchestrator.train.merge import Mean
+from orchestrator.train.settings import job_settings
 from orchestrator.train.shelf import Shelf
 
 
@@ -21,6 +22,14 @@ def combine(
     experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
 ) -> None:
     """`features` says how the input is computed, so that the final model describes itself in full."""
+    _COMBINATIONS[options.objective](experiment, options, late, pool, features)
+    Shelf(experiment.models).clear_jobs()
+
+
+def _best_mean(
+    experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
+) -> None:
+    """The mean of as many late models as does best on the dev set."""
     shelf = Shelf(experiment.models)
     sizes = candidate_sizes(len(late))
     mean = Mean()
@@ -32,12 +41,7 @@ def combine(
         if mean.count in sizes:
             write_model(shelf.candidate(mean.count), mean.value(), fields, durable=False)
 
-    payload = {
-        "task": "validate",
-        "egs": str(experiment.egs),
-        "features": str(experiment.features(DEV)),
-        "minibatch": options.minibatch_size,
-    }
+    payload = _payload("validate", experiment, options, DEV)
     jobs = [
         Job({**payload, "model": str(shelf.candidate(size))}, experiment.logs / f"combine.{size}.log")
         for size in sizes
@@ -46,8 +50,34 @@ def combine(
     best = max(sizes, key=lambda size: objectives[size] if math.isfinite(objectives[size]) else -math.inf)
     chosen = read_model(shelf.candidate(best))
     write_model(experiment.final, chosen.tensors, {**chosen.fields, "combined": best}, durable=True)
-    shelf.clear_jobs()
     say(
         f"{experiment.final} is the mean of the last {best} of {late[-1]} models: "
         f"dev objective {objectives[best]:.4f}, against {objectives[1]:.4f} for the last alone"
     )
+
+
+def _fitted_sum(
+    experiment: Experiment, options: Options, late: range, pool: Pool, _features: Mapping[str, Any]
+) -> None:
+    """nnet2's: a weight for each layer of each model, fitted on some training data. Features are Kaldi's."""
+    shelf = Shelf(experiment.models)
+    if options.num_epochs:
+        payload = _payload("fit_combination", experiment, options, TRAIN)
+        payload |= {"models": [str(shelf.model(each)) for each in late], "output": str(experiment.final)}
+        (fit,) = pool.run([Job(payload, experiment.logs / "combine.log")])
+        origin = f"combines the last {fit.result['models']} of {late[-1]} models"
+    else:
+        model = read_model(shelf.model(0))
+        write_model(experiment.final, model.tensors, model.fields, durable=True)
+        origin = f"is {options.init_model}"
+    payload = _payload("validate", experiment, options, DEV) | {"model": str(experiment.final)}
+    (outcome,) = pool.run([Job(payload, experiment.logs / "compute_prob_valid.final.log")])
+    say(f"{experiment.final} {origin}: dev objective {outcome.result['objective']:.4f}")
+
+
+def _payload(task: str, experiment: Experiment, options: Options, name: str) -> dict[str, Any]:
+    inputs = {"egs": str(experiment.egs), "features": str(experiment.features(name))}
+    return {"task": task, **inputs, **job_settings(options)}
+
+
+_COMBINATIONS = {"ctc": _best_mean, "ce": _fitted_sum}

@@ -67,6 +67,9 @@ class Device:
         features = torch.cpu.get_capabilities()
         return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
+    def choose_precision(self, asked: str) -> str:
+        return self.fastest_precision() if asked == "auto" else asked
+
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
         if precision == "fp32":
             return nullcontext()

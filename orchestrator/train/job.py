@@ -8,36 +8,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.egs.pieces import Pieces, in_length_order
-from orchestrator.experiment import DEV, TRAIN
+from orchestrator.experiment import DEV
 from orchestrator.slots.worker import JobContext
 from orchestrator.tensors import Array
 from orchestrator.train.augment import spec_augment
 from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, read_model, write_model
 from orchestrator.train.device import DTYPES
-from orchestrator.train.lane import Lane, load
-from orchestrator.train.minibatch import Minibatch, read_ahead, read_examples
-from orchestrator.train.models import build_network
+from orchestrator.train.examples import open_examples
+from orchestrator.train.lane import Lane, load, to_host
+from orchestrator.train.minibatch import Minibatch
+from orchestrator.train.models import MODELS, build_network
 from orchestrator.train.models.network import Dropout, Network
 from orchestrator.train.objectives import OBJECTIVES
-from orchestrator.train.optimizer import Optimizer
+from orchestrator.train.optimizers import JobOptimizer, build_optimizer
+from orchestrator.train.start import first_model
 
 Payload = Mapping[str, Any]
 
 
 def initialise(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
-    features = lane.features(payload["features"], payload["network"]["cmvn"])
-    description = {
-        **payload["network"],
-        "feature_dim": features.dim,
-        "units": lane.egs(payload["egs"], TRAIN).units,
-    }
-    # On the CPU, so that the first weights are the same for every device.
+    description, weights = first_model(lane, payload, context)
     network = build_network(description)
-    network.initialise(torch.Generator().manual_seed(payload["seed"]))
-    network.input_scale.copy_(torch.from_numpy(features.scale()))
-    precision = lane.device.fastest_precision() if payload["precision"] == "auto" else payload["precision"]
-    state = _to_host(_state(network, _optimizer(network, description)))
+    load(network.state_dict(), weights)
+    state = host_state(network, build_optimizer(network, description, payload["settings"]))
+    precision = lane.device.choose_precision(payload["precision"])
     fields = {"network": description, "precision": precision, "steps": 0}
     write_model(Path(payload["output"]), state, fields, durable=True)
     parameters = sum(parameter.numel() for parameter in network.parameters())
@@ -46,28 +40,26 @@ def initialise(lane: Lane, payload: Payload, context: JobContext) -> dict[str, A
 
 
 def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
-    start = lane.keep("start", payload["parent"], lambda: read_model(Path(payload["model"])))
-    description = start.fields["network"]
+    description, tensors, steps = lane.keep(
+        "start", (payload["parent"], payload["size"]), lambda: _start(payload)
+    )
     network = lane.network(description).train()
-    optimizer = lane.keep("optimizer", network, lambda: _optimizer(network, description))
-    load(_state(network, optimizer), start.tensors)
-    dtype = DTYPES[payload["precision"]]
-    optimizer.start_job(start.fields["steps"], payload["learning_rate"], payload["weight_decay"], dtype)
+    optimizer = lane.keep("optimizer", network, lambda: build_optimizer(network, description, payload))
+    load(_state(network, optimizer), tensors)
+    optimizer.start_job(
+        steps, payload["learning_rate"], payload["weight_decay"], DTYPES[payload["precision"]]
+    )
 
-    egs = lane.egs(payload["egs"], TRAIN)
-    cut = payload["pieces_per_epoch"], payload["minibatch_size"], payload["seed"]
-    pieces = lane.keep("pieces", (payload["egs"], cut), lambda: Pieces(egs.frames, *cut))
-    requests = pieces.minibatches(payload["piece"], payload["minibatch"])
-    minibatches = _read(lane, payload, TRAIN, description, requests)
+    examples = open_examples(lane, payload, description, network)
+    minibatches, frames = examples.piece(payload["piece"], payload["pieces_per_epoch"], payload["minibatch"])
     total, outputs = run_steps(lane, network, optimizer, minibatches, description, payload, context)
 
-    state = _to_host(_state(network, optimizer))
+    state = host_state(network, optimizer)
     fields = {"network": description, "precision": payload["precision"], "steps": optimizer.steps}
     checksum = write_model(Path(payload["output"]), state, fields, durable=False)
     objective = total.item() / outputs
-    frames = sum(int(egs.frames[examples].sum()) for examples in requests)
     context.log(
-        f"piece {payload['piece']}: {len(requests)} minibatches at learning rate "
+        f"piece {payload['piece']}: {optimizer.steps - steps} minibatches at learning rate "
         f"{payload['learning_rate']:.4g} in {payload['precision']}\n"
         f"Overall average objective function is {objective:.6g} over {outputs} output frames"
     )
@@ -85,7 +77,7 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
 def run_steps(
     lane: Lane,
     network: Network,
-    optimizer: Optimizer,
+    optimizer: JobOptimizer,
     minibatches: Iterable[Minibatch],
     description: Payload,
     payload: Payload,
@@ -97,16 +89,18 @@ def run_steps(
     # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
     random = np.random.default_rng([payload["seed"], payload["piece"], 1])
     dropout = Dropout(payload["dropout"], device.generator(int(random.integers(2**62))))
+    masks = payload["frequency_mask"], payload["time_mask"]
     total, outputs = torch.zeros((), device=device.torch), 0
     for minibatch in minibatches:
-        minibatch = spec_augment(minibatch, payload["frequency_mask"], payload["time_mask"], random, device)
+        if any(masks):
+            minibatch = spec_augment(minibatch, *masks, random, device)
         frames = sum(minibatch.output_counts)
         # The parts' gradients add up to the whole's, so running out of memory changes no step.
         for part in minibatch.split(context.splits):
             with device.autocast(payload["precision"]):
                 logits = network(part.features, part.output_frames, dropout)
             value = objective(logits, part)
-            (value * optimizer.loss_scale / -frames).backward()
+            optimizer.backward(value, frames)
             total += value.detach()
         optimizer.step()
         outputs += frames
@@ -118,9 +112,8 @@ def run_steps(
 def validate(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     network, description = lane.trained_network(payload["model"])
     objective = OBJECTIVES[description["objective"]]
-    requests = in_length_order(lane.egs(payload["egs"], DEV).frames, payload["minibatch"])
     total, outputs = torch.zeros((), device=lane.device.torch), 0
-    for minibatch in _read(lane, payload, DEV, description, requests):
+    for minibatch in open_examples(lane, payload, description, network, DEV).whole():
         for part in minibatch.split(context.splits):
             total += objective(network(part.features, part.output_frames), part)
         outputs += sum(minibatch.output_counts)
@@ -129,27 +122,18 @@ def validate(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any
     return {"objective": total.item() / outputs}
 
 
-def _read(
-    lane: Lane, payload: Payload, name: str, description: Payload, requests: list[Array]
-) -> Iterable[Minibatch]:
-    egs = lane.egs(payload["egs"], name)
-    features = lane.features(payload["features"], description["cmvn"])
-
-    def read(examples: Array) -> Minibatch:
-        return read_examples(examples, egs, features, description["frame_subsampling_factor"], lane.device)
-
-    return (minibatch.to(lane.device) for minibatch in read_ahead(lane.reader, read, requests))
+def _start(payload: Payload) -> tuple[dict[str, Any], dict[str, Array], int]:
+    """Every job of an iteration grows the model alike, so a checkpoint never holds an untrained layer."""
+    model = read_model(Path(payload["model"]))
+    description = model.fields["network"]
+    grown = MODELS[description["model"]].grown(description, model.tensors, payload["size"], payload["seed"])
+    return *grown, model.fields["steps"]
 
 
-def _optimizer(network: Network, description: Payload) -> Optimizer:
-    orthogonalised = network.hidden_matrices() if description["optimizer"] == "muon" else set()
-    return Optimizer(dict(network.named_parameters()), orthogonalised)
-
-
-def _state(network: Network, optimizer: Optimizer) -> dict[str, Tensor]:
+def _state(network: Network, optimizer: JobOptimizer) -> dict[str, Tensor]:
     moments = {OPTIMIZER_PREFIX + name: tensor for name, tensor in optimizer.state.items()}
     return {**network.state_dict(), **moments}
 
 
-def _to_host(state: Mapping[str, Tensor]) -> dict[str, Array]:
-    return {name: tensor.cpu().numpy() for name, tensor in state.items()}
+def host_state(network: Network, optimizer: JobOptimizer) -> dict[str, Array]:
+    return to_host(_state(network, optimizer))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from orchestrator.egs.index import Egs, read_egs
+from orchestrator.features.given import open_features
 from orchestrator.features.store import FeatureSet
 from orchestrator.tensors import Array
 from orchestrator.train.checkpoint import read_model, weights_of
@@ -33,8 +34,10 @@ class Lane:
         kept: _Kept = self._kept[kind][1]
         return kept
 
-    def features(self, directory: str, cmvn: Any) -> FeatureSet:
-        return self.keep("features", (directory, cmvn), lambda: FeatureSet(Path(directory), cmvn))
+    def features(self, directory: str, description: Mapping[str, Any]) -> FeatureSet:
+        """As the network of this description reads them."""
+        key = directory, description["cmvn"], description.get("norm_vars")
+        return self.keep("features", key, lambda: open_features(Path(directory), *key[1:]))
 
     def egs(self, directory: str, name: str) -> Egs:
         return self.keep("egs", (directory, name), lambda: read_egs(Path(directory), name))
@@ -53,3 +56,7 @@ class Lane:
 def load(state: Mapping[str, torch.Tensor], stored: Mapping[str, Array]) -> None:
     for name, tensor in state.items():
         tensor.copy_(torch.from_numpy(stored[name]))
+
+
+def to_host(state: Mapping[str, torch.Tensor]) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy() for name, tensor in state.items()}

@@ -12,13 +12,14 @@ from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment import TRAIN, Experiment
 from orchestrator.files import sync_file
 from orchestrator.latency import eventually
-from orchestrator.options import Options, names_in
+from orchestrator.options import Options
 from orchestrator.records import append_record, drop_torn_line, read_records
 from orchestrator.schedule import Iteration
 from orchestrator.slots.pool import Job, Outcome, Pool
 from orchestrator.train.checkpoint import read_model, write_model
 from orchestrator.train.merge import Mean, choose_jobs, find_bad_jobs
 from orchestrator.train.plan import TrainingPlan
+from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.shelf import Shelf
 
 _MOST_FALLBACKS = 3
@@ -94,21 +95,23 @@ class Trainer:
         return True
 
     def _initialise(self) -> None:
-        network = self._options.model_dump(include={*names_in("network"), "frame_subsampling_factor"})
         payload = {
             "task": "initialise",
             **self._inputs,
-            **self._options.model_dump(include={"seed", "precision"}),
-            "network": network,
+            **self._options.model_dump(mode="json", include={"seed", "precision", "init_model"}),
+            "network": network_options(self._options),
+            "settings": job_settings(self._options),
             "output": str(self._shelf.model(0)),
         }
         (outcome,) = self._pool.run([Job(payload, self._experiment.logs / "nnet_init.log")])
-        say("the network has {parameters:,} parameters, and trains in {precision}".format(**outcome.result))
+        verb = "starts with" if self._plan.grows else "has"
+        text = "the network {verb} {parameters:,} parameters, and trains in {precision}"
+        say(text.format(verb=verb, **outcome.result))
 
     def _check_space(self, iteration: int) -> None:
         models = self._plan.most_models_on_disk(self._options.preserve_model_interval)
         models -= len(list(self._shelf.directory.rglob("*.safetensors")))
-        size = self._shelf.model(iteration).stat().st_size
+        size = max(self._shelf.model(iteration).stat().st_size, self._plan.least_model_bytes)
         require_space(self._shelf.directory, models * size, "the checkpoints")
 
     def _finished_jobs(self, iteration: int) -> dict[int, Record]:
@@ -144,9 +147,8 @@ class Trainer:
         payload = {
             "task": "train",
             **self._inputs,
-            **self._options.model_dump(
-                include={"seed", "minibatch_size", "dropout", "weight_decay", "frequency_mask", "time_mask"}
-            ),
+            **job_settings(self._options),
+            "size": self._plan.size(row.iteration),
             "model": str(self._shelf.model(row.iteration)),
             "parent": self._parent,
             "output": str(self._shelf.job_model(row.iteration, job)),

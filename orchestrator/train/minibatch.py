@@ -9,8 +9,6 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from orchestrator.egs.index import Egs
-from orchestrator.features.store import FeatureSet
 from orchestrator.tensors import Array
 from orchestrator.train.device import Device
 
@@ -44,19 +42,19 @@ class Minibatch:
             yield Minibatch(**{name: field[start : start + size] for name, field in vars(self).items()})
 
 
-def read_examples(
-    examples: Array, egs: Egs, features: FeatureSet, subsampling: int, device: Device
-) -> Minibatch:
-    matrices = [features[int(egs.rows[example])] for example in examples]
-    return collate(matrices, [egs.labels_of(example) for example in examples], subsampling, device)
-
-
 def collate(
-    matrices: Sequence[Array], labels: Sequence[Array], subsampling: int, device: Device
+    matrices: Sequence[Array],
+    labels: Sequence[Array],
+    subsampling: int,
+    device: Device,
+    margins: tuple[int, int] = (0, 0),
 ) -> Minibatch:
+    """An utterance's first and last frames are repeated to fill the `margins`, as Kaldi does."""
     output_counts = [-(-len(matrix) // subsampling) for matrix in matrices]
+    if any(margins):
+        matrices = [np.pad(each, (margins, (0, 0)), "edge" if len(each) else "constant") for each in matrices]
     return Minibatch(
-        features=device.stage(_pad(matrices, subsampling * _OUTPUT_FRAME_MULTIPLE, np.float32)),
+        features=device.stage(_pad(matrices, subsampling * _OUTPUT_FRAME_MULTIPLE, np.float32, sum(margins))),
         output_frames=device.stage(np.array(output_counts)),
         labels=device.stage(_pad(labels, 1, np.int64)),
         frame_counts=[len(matrix) for matrix in matrices],
@@ -65,8 +63,8 @@ def collate(
     )
 
 
-def _pad(arrays: Sequence[Array], multiple: int, dtype: type) -> Array:
-    length = -(-max(1, *map(len, arrays)) // multiple) * multiple
+def _pad(arrays: Sequence[Array], multiple: int, dtype: type, margin: int = 0) -> Array:
+    length = -(-max(1, max(map(len, arrays)) - margin) // multiple) * multiple + margin
     padded: Array = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array

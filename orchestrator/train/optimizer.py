@@ -42,6 +42,9 @@ class Optimizer:
         for parameter in self._parameters.values():
             parameter.grad = None
 
+    def backward(self, objective: Tensor, frames: int) -> None:
+        (objective * self.loss_scale / -frames).backward()
+
     @torch.no_grad()
     def step(self) -> None:
         self.steps += 1

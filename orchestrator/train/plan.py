@@ -1,12 +1,20 @@
-"""The schedule that the options give for an experiment's egs."""
+"""The schedule that the options give for some data, and how the network grows along it."""
 
 from dataclasses import dataclass
 
 from orchestrator.egs.index import read_egs
-from orchestrator.experiment import TRAIN, Experiment
+from orchestrator.errors import KorchError
+from orchestrator.experiment import DEV, TRAIN, Experiment
 from orchestrator.options import Options
-from orchestrator.schedule import Iteration, count_pieces, make_schedule
+from orchestrator.schedule import Iteration, count_iterations, count_pieces, iteration_at, make_schedule
 from orchestrator.train.shelf import late_models
+
+
+@dataclass(frozen=True)
+class Amounts:
+    utterances: int
+    frames: int
+    held_out_frames: int = 0
 
 
 @dataclass(frozen=True)
@@ -15,28 +23,106 @@ class TrainingPlan:
     pieces_per_epoch: int
     schedule: list[Iteration]
     late: range
+    shortfall: str = ""
+    """Why pieces are smaller than the options ask for."""
+    new_layers: range = range(0)
+    """The iterations that each add a hidden layer to the first."""
+    mix_up: tuple[int, int] = 0, 0
+    """From which iteration on the softmax has how many units."""
+    least_model_bytes: int = 0
+    """Of the grown network, which the first checkpoint does not show."""
 
-    def describe(self, options: Options) -> str:
-        piece = self.frames // self.pieces_per_epoch
+    @property
+    def grows(self) -> bool:
+        return bool(self.new_layers or self.mix_up[1])
+
+    @property
+    def most_jobs(self) -> int:
+        return max((row.jobs for row in self.schedule), default=1)
+
+    def size(self, iteration: int) -> dict[str, int]:
+        """For `Network.grown`."""
+        layers = 1 + sum(added <= iteration for added in self.new_layers)
+        return {"layers": layers, "mix_up": self.mix_up[1] if iteration >= self.mix_up[0] else 0}
+
+    def describe(self) -> str:
+        if not self.schedule:
+            return "no iterations"
         text = (
             f"{len(self.schedule):,} iterations of {self.schedule[0].jobs} to {self.schedule[-1].jobs} jobs, "
-            f"each job on about {piece:,} frames"
+            f"each job on about {self.frames // self.pieces_per_epoch:,} frames"
         )
-        if self.pieces_per_epoch > self.frames // options.samples_per_iter + 1:
-            text += (
-                f": less than samples_per_iter, so that the data suffices for {options.num_jobs_final} jobs"
-            )
-        return text
+        return text + (self.shortfall and f": less than samples_per_iter, so that {self.shortfall}")
 
     def most_models_on_disk(self, preserve_model_interval: int) -> int:
         preserved = len(self.schedule) // preserve_model_interval + 1
         # An iteration's jobs can finish while those of the one before are still being removed.
-        return preserved + len(self.late) + 2 + 2 * self.schedule[-1].jobs
+        return preserved + len(self.late) + 2 + 2 * self.most_jobs
 
 
 def plan_training(experiment: Experiment, options: Options) -> TrainingPlan:
-    egs = read_egs(experiment.egs, TRAIN)
-    frames = int(egs.frames.sum())
-    pieces = count_pieces(options, frames, len(egs.frames))
+    frames = read_egs(experiment.egs, TRAIN).frames
+    held_out = 0 if options.dev else int(read_egs(experiment.egs, DEV).frames.sum())
+    return plan_for(options, Amounts(len(frames), int(frames.sum()), held_out))
+
+
+def plan_for(options: Options, amounts: Amounts) -> TrainingPlan:
+    return _PLANNERS[options.objective](options, amounts)
+
+
+def _plan_utterances(options: Options, amounts: Amounts) -> TrainingPlan:
+    pieces = count_pieces(options, amounts.frames, amounts.utterances)
     schedule = make_schedule(options, pieces)
-    return TrainingPlan(frames, pieces, schedule, late_models(len(schedule), options.max_models_combine))
+    short = pieces > amounts.frames // options.samples_per_iter + 1
+    shortfall = f"the data suffices for {options.num_jobs_final} jobs" if short else ""
+    late = late_models(len(schedule), options.max_models_combine)
+    return TrainingPlan(amounts.frames, pieces, schedule, late, shortfall)
+
+
+def _plan_nnet2(options: Options, amounts: Amounts) -> TrainingPlan:
+    """That of train_multisplice_accel2.sh. Where the script would stop, pieces are made smaller."""
+    if not options.num_epochs:
+        return TrainingPlan(amounts.frames, 1, [], range(1))
+    layers, period = 0 if options.init_model else options.num_hidden_layers, options.add_layers_period
+    asked = _kaldi_pieces(options, amounts.frames + amounts.held_out_frames)
+    pieces = max(asked, options.num_jobs_final)
+    shortfall = f"the data suffices for {options.num_jobs_final} jobs" if pieces > asked else ""
+    while True:
+        iterations = count_iterations(options, pieces)
+        halfway = iteration_at(options, 0.5, iterations)
+        if layers * period < halfway < iterations - 1 or pieces * options.shared_labels > amounts.frames:
+            break
+        pieces += 1
+        shortfall = "the network is whole before half of the data has been seen"
+    if pieces * options.shared_labels > amounts.frames:
+        raise KorchError(
+            f"{amounts.frames:,} aligned frames cannot be cut into the {pieces:,} pieces or more that "
+            "an epoch needs. Add data, raise num_epochs and samples_per_iter, or lower num_jobs_final."
+        )
+    new_layers = range(period, layers * period, period)
+    schedule = make_schedule(options, pieces, {0, *new_layers})
+    combined = max(options.max_models_combine, pieces // options.num_jobs_final)
+    combined = max(1, min(combined, (iterations - halfway - 1) * 2 // 3))
+    return TrainingPlan(
+        amounts.frames,
+        pieces,
+        schedule,
+        range(iterations - combined + 1, iterations + 1),
+        shortfall,
+        new_layers,
+        (halfway + 1, options.mix_up),
+        4 * options.pnorm_output_dim * (len(new_layers) * options.pnorm_input_dim + options.mix_up),
+    )
+
+
+def _kaldi_pieces(options: Options, frames: int) -> int:
+    """As get_egs2.sh: archives, times the labels of an example. With one archive, examples get shorter."""
+    needed = frames // options.samples_per_iter + 1
+    return (
+        needed
+        if needed <= options.frames_per_eg
+        else -(-needed // options.frames_per_eg) * options.frames_per_eg
+    )
+
+
+_PLANNERS = {"ctc": _plan_utterances, "ce": _plan_nnet2}

@@ -1,11 +1,13 @@
 """What the trainer and the decoder need of a network."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from orchestrator.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,36 @@ class Network(nn.Module):
     `forward(features, output_frames, dropout=None)` must not let padding change an utterance's output.
     """
 
-    input_scale: Tensor
-    output: nn.Linear
+    margins = 0, 0
+    """Frames before and after those of the outputs that `features` must bring."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__()
         self.subsampling: int = description["frame_subsampling_factor"]
+
+    @staticmethod
+    def grown(
+        description: Mapping[str, Any], weights: Mapping[str, Array], size: Mapping[str, Any], seed: int
+    ) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The model at the `size` that the training plan gives for an iteration."""
+        return dict(description), dict(weights)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """What the decoder reads."""
+        return logits.log_softmax(2)
+
+    def finish(self, posteriors: Iterable[Tensor]) -> None:
+        """Last touches to a combined model, given its posteriors [frame, unit] on some training data."""
+
+
+class PlainNetwork(Network):
+    """One that scales its input to a deviation of 1, and starts from random weights."""
+
+    input_scale: Tensor
+    output: nn.Linear
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        super().__init__(description)
         self.register_buffer("input_scale", torch.ones(description["feature_dim"]))
 
     def initialise(self, generator: torch.Generator) -> None:

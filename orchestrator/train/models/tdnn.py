@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from orchestrator.train.models.network import Dropout, Network
+from orchestrator.train.models.network import Dropout, PlainNetwork
 
 _WIDEST_DELAY = 3
 
 
-class Tdnn(Network):
+class Tdnn(PlainNetwork):
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
         width = description["hidden_dim"]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from orchestrator.train.minibatch import Minibatch
+from orchestrator.train.objectives.ce import ce
 from orchestrator.train.objectives.ctc import ctc
 
-OBJECTIVES: dict[str, Callable[[Tensor, Minibatch], Tensor]] = {"ctc": ctc}
+OBJECTIVES: dict[str, Callable[[Tensor, Minibatch], Tensor]] = {"ctc": ctc, "ce": ce}

@@ -1,0 +1,40 @@
+"""The final model as `final.mdl`, with the files that Kaldi's decoding scripts look for beside it."""
+
+from pathlib import Path
+
+from orchestrator.egs.aligned import TRANSITIONS
+from orchestrator.experiment import Experiment
+from orchestrator.files import atomic_writer, write_text
+from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
+from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.options import Options
+from orchestrator.train.checkpoint import read_model
+from orchestrator.train.models.pnorm_weights import reordered
+
+
+def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
+    assert options.ali
+    model = read_model(experiment.final)
+    shape = model.fields["network"]
+    transitions = read_transition_model(experiment.egs / TRANSITIONS)
+    preconditioning = {
+        "RankIn": options.precondition_rank_in,
+        "RankOut": options.precondition_rank_out,
+        "UpdatePeriod": options.update_period,
+        "NumSamplesHistory": options.num_samples_history,
+        "Alpha": options.alpha,
+        "MaxChangePerSample": options.max_change_per_sample,
+    }
+    nnet2 = Nnet2(transitions, shape, reordered(shape, model.tensors, for_kaldi=True))
+    rate = options.final_effective_lrate * options.num_jobs_final
+    write_nnet2(experiment.kaldi_model, nnet2, rate, preconditioning)
+
+    cmvn_opts = experiment.root / "cmvn_opts"
+    write_text(cmvn_opts, f"--norm-means={options.cmvn != 'none'} --norm-vars={options.norm_vars}\n".lower())
+    written = [experiment.kaldi_model, cmvn_opts]
+    for name in ("tree", "phones.txt"):
+        if (options.ali / name).exists():
+            with atomic_writer(experiment.root / name) as stream:
+                stream.write((options.ali / name).read_bytes())
+            written.append(experiment.root / name)
+    return written

@@ -1,0 +1,34 @@
+"""What a job needs of an optimiser, and how one is made from a model's description."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from orchestrator.train.models.network import Network, PlainNetwork
+from orchestrator.train.natural_sgd import NaturalSgd
+from orchestrator.train.optimizer import Optimizer
+
+
+class JobOptimizer(Protocol):
+    state: dict[str, Tensor]
+    """It is stored with the weights, and merged like them."""
+    steps: int
+
+    def start_job(self, steps: int, rate: float, weight_decay: float, dtype: torch.dtype, /) -> None: ...
+
+    def backward(self, objective: Tensor, frames: int) -> None:
+        """Takes the summed objective of one part of a minibatch, which has `frames` outputs in all."""
+
+    def step(self) -> None: ...
+
+
+def build_optimizer(
+    network: Network, description: Mapping[str, Any], settings: Mapping[str, Any]
+) -> JobOptimizer:
+    name = description["optimizer"]
+    if name in ("natural", "sgd"):
+        return NaturalSgd(network, settings, natural=name == "natural")
+    assert isinstance(network, PlainNetwork)
+    return Optimizer(dict(network.named_parameters()), network.hidden_matrices() if name == "muon" else set())
