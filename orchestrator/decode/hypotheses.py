@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.console import say
+from orchestrator.decode.hmm import HmmSearcher
 from orchestrator.decode.posteriors import read_posteriors
 from orchestrator.decode.scoring import choose_weights, format_wer, score
 from orchestrator.decode.search import Searcher, Weights
@@ -21,7 +22,9 @@ Transcripts = Mapping[str, Sequence[str]]
 def search_shard(experiment: Experiment, options: Options, name: str, shard: int) -> list[Path]:
     """The dev set is searched at every setting of the sweep, and a test set at the best one."""
     settings = _sweep(options) if name == DEV else [_chosen_weights(experiment)]
-    searcher = Searcher(experiment.graph, options.beam, options.max_active)
+    searcher = (HmmSearcher if options.graph else Searcher)(
+        experiment.graph, options.beam, options.max_active
+    )
     found = {
         utterance: [" ".join(words) for words in searcher.decode(matrix, settings)]
         for utterance, matrix in read_posteriors(experiment.posteriors(name, shard))

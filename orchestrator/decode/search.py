@@ -35,6 +35,8 @@ class Weights:
 
 
 class Searcher:
+    labels_per_column = 2
+
     def __init__(self, graph_directory: Path, beam: float, max_active: int) -> None:
         if not beam > 0 or max_active < 2:
             raise KorchError(f"beam={beam} must be above 0, and max_active={max_active} at least 2.")
@@ -42,7 +44,7 @@ class Searcher:
         self._max_active = min(max_active, 2**31 - 1)
         self._directory = graph_directory
         self._words = read_symbols(graph_directory / WORDS_FILE)
-        self._columns = len(read_symbols(graph_directory / TOKENS_FILE)) // 2
+        self._columns = len(read_symbols(graph_directory / TOKENS_FILE)[1:]) // self.labels_per_column
         self._graph = kaldifst.StdConstFst.read(str(graph_directory / GRAPH_FILE))
         if self._graph is None:
             raise DamagedFileError(graph_directory / GRAPH_FILE, "it is missing, cut short or overwritten")
@@ -61,10 +63,14 @@ class Searcher:
         floored = np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR, dtype=np.float32)
         return [self._best_words(floored, setting) for setting in weights]
 
+    def _penalised(self, scores: np.ndarray, weights: Weights) -> tuple[kaldifst.StdConstFst, np.ndarray]:
+        """The graph, and the scores of its labels, with the word insertion penalty in one of them."""
+        return self._graph, np.hstack([scores, scores - np.float32(weights.word_insertion_penalty)])
+
     def _best_words(self, log_posteriors: np.ndarray, weights: Weights) -> list[str]:
+        graph, scores = self._penalised(log_posteriors, weights)
         # The graph's weights are fixed, so every other cost is divided by the LM weight.
-        scores = np.hstack([log_posteriors, log_posteriors - np.float32(weights.word_insertion_penalty)])
-        scores /= np.float32(weights.lm_weight)
+        scores = scores / np.float32(weights.lm_weight)
         options = kaldi_decoder.FasterDecoderOptions(
             # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
             beam=self._beam / min(weights.lm_weight, 1.0),
@@ -72,7 +78,7 @@ class Searcher:
             min_active=min(_MIN_ACTIVE, self._max_active - 1),
         )
         # A used decoder keeps the size of its hash table, which changes the order of pruning and of ties.
-        decoder = kaldi_decoder.FasterDecoder(self._graph, options)
+        decoder = kaldi_decoder.FasterDecoder(graph, options)
         decoder.decode(kaldi_decoder.DecodableCtc(scores))
         _, best_path = decoder.get_best_path()
         _, _, word_labels, _ = kaldifst.get_linear_symbol_sequence(best_path)
