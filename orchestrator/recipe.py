@@ -24,8 +24,9 @@ DOWNLOADS = Path("downloads")
 class Inputs:
     sets: dict[str, list[Utterance]]
     """By name: train, dev, then each test set."""
-    lexicon: Path
-    lm: Path
+    lexicon: Path | None
+    lm: Path | None
+    """Neither is there for a run on Kaldi's alignments."""
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
@@ -34,7 +35,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     if recipe is None:
         return check_options(given)
     path = _folder(str(recipe)) / "config.yaml"
-    own = _read_config(path)
+    own = read_config(path)
     values = {"exp": Path("exp", path.parent.name), **own, **given, "recipe": recipe}
     return check_options(values, dict.fromkeys(own.keys() - given.keys(), path))
 
@@ -49,33 +50,56 @@ def needs_download(options: Options) -> bool:
 
 
 def read_inputs(options: Options) -> Inputs:
+    _check_needs(options)
     corpus = _recipe_corpus(options)
     train = read_data_dir(options.train) if options.train else corpus.train
     dev = read_data_dir(options.dev) if options.dev else corpus.dev
     if dev is None:
         train, dev = hold_out(train, options.dev_fraction)
-    tests = _read_tests(options.test) if options.test else corpus.tests
+    tests = {name: read_data_dir(path) for name, path in _name_tests(options.test).items()} or corpus.tests
     if taken := {TRAIN, DEV}.intersection(tests):
         raise KorchError(
             f"a test set is named after its directory, and {min(taken)!r} names the {min(taken)} set. "
             "Rename the directory."
         )
+    sets = {TRAIN: train, DEV: dev, **tests}
+    if options.ali:
+        return Inputs(sets, None, None)
     lexicon, lm = options.lexicon or corpus.lexicon, options.lm or corpus.lm
     if lexicon is None:
         raise KorchError("there is no lexicon. Add lexicon=FILE, with a word and its phones on each line.")
     if lm is None:
         raise KorchError("there is no language model. Add lm=FILE, in ARPA format.")
-    return Inputs({TRAIN: train, DEV: dev, **tests}, lexicon, lm)
+    return Inputs(sets, lexicon, lm)
 
 
-def _read_tests(paths: list[Path]) -> dict[str, list[Utterance]]:
+def data_dir_of(options: Options, name: str) -> Path:
+    """The user's directory that a set comes from, in a run that has `train=`."""
+    assert options.train
+    return {TRAIN: options.train, DEV: options.dev or options.train, **_name_tests(options.test)}[name]
+
+
+def _check_needs(options: Options) -> None:
+    if "ali" in options.unused():
+        return
+    if not (options.train and options.lang and options.ali):
+        raise KorchError(
+            f"objective={options.objective} trains on Kaldi's files. Add train=DIR lang=DIR ali=DIR."
+        )
+    if options.test and not options.graph:
+        raise KorchError(
+            "there is no graph to decode the test data with. Add graph=DIR, which holds HCLG.fst."
+        )
+
+
+def _name_tests(paths: list[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for path in paths:
         name = path.resolve().name if path.name in ("", "..") else path.name
         if name in named:
             raise KorchError(f"test sets {named[name]} and {path} are both named {name!r}. Rename one.")
         named[name] = path
-    return {name: read_data_dir(path) for name, path in named.items()}
+    return named
 
 
 def _recipe_corpus(options: Options) -> Corpus:
@@ -109,7 +133,7 @@ def _script(options: Options) -> dict[str, Any]:
     return runpy.run_path(str(path.absolute())) if path and path.exists() else {}
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes()) or {}
     except yaml.YAMLError as error:

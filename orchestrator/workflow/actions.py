@@ -16,7 +16,7 @@ from orchestrator.corpus.lexicon import read_lexicon
 from orchestrator.corpus.table import read_table
 from orchestrator.experiment import DEV, TRAIN
 from orchestrator.files import write_text
-from orchestrator.recipe import read_inputs
+from orchestrator.recipe import data_dir_of, read_inputs
 from orchestrator.schedule import format_schedule
 from orchestrator.workflow.lending import locate
 from orchestrator.workflow.orders import Orders
@@ -62,10 +62,30 @@ class Actions:
 
         return gather(self._experiment.features(name), shards)
 
+    def index_given(self, name: str) -> list[Path]:
+        from orchestrator.corpus.kaldi_inputs import read_given
+        from orchestrator.features.given import write_given
+
+        utterances, directory = read_data_dir(self._experiment.data(name)), self._experiment.features(name)
+        given = read_given(data_dir_of(self._options, name), utterances, self._options.online_ivector_dir)
+        # Without the user's statistics, those of the features are taken.
+        statistics = given.statistics or read_given(directory, utterances, []).statistics
+        config = self._orders.feature_config
+        return write_given(directory, utterances, statistics, given.ivectors, given.ivector_period, config)
+
+    def make_aligned_egs(self) -> list[Path]:
+        from orchestrator.egs.aligned import write_aligned_egs
+        from orchestrator.features.store import FeatureSet
+
+        assert self._options.ali and self._options.lang
+        sets = {name: FeatureSet(self._experiment.features(name), "none") for name in (TRAIN, DEV)}
+        return write_aligned_egs(self._experiment.egs, sets, self._options.ali, self._options.lang)
+
     def make_egs(self) -> list[Path]:
         from orchestrator.egs.index import write_egs
         from orchestrator.features.store import FeatureSet
 
+        assert self._orders.lexicon
         lexicon = read_lexicon(self._orders.lexicon)
         subsampling = self._options.frame_subsampling_factor
         written = []
@@ -77,14 +97,21 @@ class Actions:
     def make_graph(self) -> list[Path]:
         from orchestrator.decode.graph import build_graph
 
+        assert self._orders.lexicon and self._orders.lm
         counts = Counter(word for words in self._text(TRAIN).values() for word in words)
         lexicon = read_lexicon(self._orders.lexicon)
         return build_graph(lexicon, self._orders.lm, self._experiment.graph, counts)
 
+    def import_graph(self) -> list[Path]:
+        from orchestrator.decode.hmm import import_graph
+
+        assert self._options.graph and self._options.ali
+        return import_graph(self._options.graph, self._options.ali / "final.mdl", self._experiment.graph)
+
     def write_schedule(self) -> list[Path]:
         plan = self._plan()
         write_text(self._experiment.schedule, format_schedule(plan.schedule))
-        say(plan.describe(self._options))
+        say(plan.describe())
         return [self._experiment.schedule]
 
     def train_block(self, block: int, blocks: int) -> list[Path]:
@@ -96,7 +123,7 @@ class Actions:
                 end = stop.iteration
                 self.notes["exit_stage"] = self._options.exit_stage
         self.notes["end"] = end
-        with self._pool(max(row.jobs for row in plan.schedule), announce=True) as pool:
+        with self._pool(plan.most_jobs, announce=True) as pool:
             self._train(plan, pool, end)
         return []
 
@@ -109,6 +136,11 @@ class Actions:
             self._train(plan, pool, len(plan.schedule))
             combine(self._experiment, self._options, plan.late, pool, asdict(self._orders.feature_config))
         return [self._experiment.final]
+
+    def export_nnet2(self) -> list[Path]:
+        from orchestrator.train.export import export_nnet2
+
+        return export_nnet2(self._experiment, self._options)
 
     def forward(self, name: str, shards: int) -> list[Path]:
         from orchestrator.slots.pool import Job

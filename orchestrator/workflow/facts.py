@@ -17,6 +17,7 @@ Facts = Mapping[str, Any]
 
 FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
 SETS, PATHS = "the list of sets", "the audio's location"
+ALIGNMENTS, KALDI_GRAPH, INIT_MODEL = "the alignments", "the decoding graph", "the model to start from"
 
 
 def audio(name: str) -> str:
@@ -35,25 +36,35 @@ def pronunciations(name: str) -> str:
     return f"the pronunciations of the {name} set's words"
 
 
+def given(name: str) -> str:
+    return f"the {name} set's CMVN statistics or i-vectors"
+
+
+def given_archives(name: str) -> str:
+    return f"the location of the {name} set's i-vectors"
+
+
 def is_setting(fact: str) -> bool:
     return fact == FEATURE_CONFIG or fact in Options.model_fields
 
 
 def gather_facts(
-    options: Options, inputs: Inputs, lexicon: Lexicon, config: FeatureConfig, digests: Digests
+    options: Options, inputs: Inputs, lexicon: Lexicon | None, config: FeatureConfig, digests: Digests
 ) -> dict[str, Any]:
     utterances = [each for members in inputs.sets.values() for each in members]
-    contents = digests.of([inputs.lm, *(path for each in utterances for path in source_files(each))])
+    contents = digests.of(path for each in utterances for path in source_files(each))
     facts = _settings(options)
     facts[FEATURE_CONFIG] = " ".join(f"--{name}={value}" for name, value in config.settings.items())
-    facts[LEXICON] = digest_lines(sorted(lexicon.pronunciations.items()))
-    facts[LM] = contents[inputs.lm]
     facts[SETS] = list(inputs.sets)
     facts[PATHS] = digest_lines((each.audio, each.features) for each in utterances)
     for name, members in inputs.sets.items():
         facts[audio(name)] = digest_lines(_sound(each, contents) for each in members)
         facts[archives(name)] = digest_lines(each.features for each in members if each.features)
         facts[transcripts(name)] = digest_lines(" ".join((each.id, *each.words)) for each in members)
+    if lexicon is None or inputs.lm is None:
+        return facts
+    facts[LEXICON] = digest_lines(sorted(lexicon.pronunciations.items()))
+    facts[LM] = digests.of([inputs.lm])[inputs.lm]
     for name in (TRAIN, DEV):
         # Words that only the decoder knows, and further pronunciations, do not touch training.
         words = sorted({word for each in inputs.sets[name] for word in each.words})
@@ -63,9 +74,12 @@ def gather_facts(
 
 
 def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
-    """An option that `before` is too old to know counts as having had its default."""
+    """An option that `before` is too old to know counts as having had its default.
+
+    A fact about an input that a run does not have is absent.
+    """
     before = {**_settings(Options()), **before}
-    return [name for name in dict.fromkeys(names) if before.get(name) != now[name]]
+    return [name for name in dict.fromkeys(names) if before.get(name) != now.get(name)]
 
 
 def describe_change(fact: str, before: Facts, now: Facts) -> str:

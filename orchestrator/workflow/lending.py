@@ -24,7 +24,7 @@ def locate(options: Options) -> Experiment:
 def check_fit(lender: Path, facts: Facts, digests: Digests) -> None:
     stamps = Stamps(Experiment(lender))
     theirs = stamps.read_facts()
-    prefixes = tuple(f"{kind}.{name}." for kind in ("features", "cmvn") for name in (TRAIN, DEV))
+    prefixes = tuple(f"{kind}.{name}." for kind in ("features", "cmvn", "given") for name in (TRAIN, DEV))
     needed = {EGS, f"cmvn.{TRAIN}", f"cmvn.{DEV}", *(n for n in stamps.names() if n.startswith(prefixes))}
     remedy = "Run its `egs` target first, or leave egs_dir out."
     if theirs is None or None in map(stamps.read, needed):

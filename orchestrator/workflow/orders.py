@@ -19,8 +19,8 @@ EXIT_REPORTED = 3
 class Orders:
     options: Options
     steps: list[Step]
-    lexicon: Path
-    lm: Path
+    lexicon: Path | None
+    lm: Path | None
     feature_config: FeatureConfig
     gpus: int | None
     enrolment: Enrolment | None
@@ -33,8 +33,8 @@ class Orders:
         fields: dict[str, object] = {
             "options": self.options.model_dump(mode="json"),
             "steps": [asdict(step) | {"facts": []} for step in self.steps],
-            "lexicon": str(self.lexicon),
-            "lm": str(self.lm),
+            "lexicon": self.lexicon and str(self.lexicon),
+            "lm": self.lm and str(self.lm),
             "feature_config": asdict(self.feature_config),
             "gpus": self.gpus,
             "enrolment": self.enrolment and asdict(self.enrolment),
@@ -47,8 +47,8 @@ class Orders:
         return Orders(
             Options(**fields["options"]),
             [Step(**step) for step in fields["steps"]],
-            Path(fields["lexicon"]),
-            Path(fields["lm"]),
+            fields["lexicon"] and Path(fields["lexicon"]),
+            fields["lm"] and Path(fields["lm"]),
             FeatureConfig(**fields["feature_config"]),
             fields["gpus"],
             fields["enrolment"] and Enrolment.from_fields(fields["enrolment"]),

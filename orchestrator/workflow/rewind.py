@@ -40,6 +40,8 @@ def _set_model_aside(experiment: Experiment) -> None:
     folder.mkdir(parents=True)
     if experiment.config.exists():
         shutil.copy(experiment.config, folder)
+    if experiment.kaldi_model.exists():
+        experiment.kaldi_model.rename(folder / experiment.kaldi_model.name)
     if experiment.final.exists():
         experiment.final.rename(folder / experiment.final.name)
     else:

@@ -32,18 +32,28 @@ class Run:
         """Reads the user's input, so that its faults show before any job starts."""
         self.options = options
         self.experiment = locate(options)
-        self._inputs = read_inputs(options)
-        self._feature_config = read_feature_config(options.feature_type, feature_config_path(options))
-        self._lexicon = read_lexicon(self._inputs.lexicon)
-        check_arpa(self._inputs.lm)
-        train = self._inputs.sets[TRAIN]
-        check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
+        self.inputs = read_inputs(options)
+        self.feature_config = read_feature_config(options.feature_type, feature_config_path(options))
+        self.lexicon = read_lexicon(self.inputs.lexicon) if self.inputs.lexicon else None
+        self.kaldi = None
+        if options.ali:
+            # Imported late, since it needs numpy.
+            from orchestrator.workflow.kaldi_recipe import KaldiRecipe
+
+            self.kaldi = KaldiRecipe(options, self.inputs)
+        elif self.inputs.lm:
+            check_arpa(self.inputs.lm)
+            train = self.inputs.sets[TRAIN]
+            check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
         self._protect_users_files()
-        self.steps = plan_steps(options, {name: len(each) for name, each in self._inputs.sets.items()})
+        self.steps = plan_steps(options, {name: len(each) for name, each in self.inputs.sets.items()})
 
     def survey(self) -> Survey:
         self._digests = Digests(self.experiment.stamps / "digests.json")
-        facts = gather_facts(self.options, self._inputs, self._lexicon, self._feature_config, self._digests)
+        facts = gather_facts(self.options, self.inputs, self.lexicon, self.feature_config, self._digests)
+        if self.kaldi:
+            facts |= self.kaldi.facts(self._digests)
+            self.kaldi.warn_of_idle_options()
         survey = Surveyor(self.experiment, self.options, facts, self._digests).survey(self.steps)
         borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
@@ -56,7 +66,7 @@ class Run:
         """Clear the way for the pending steps."""
         self._digests.save()
         clear_failures(self.experiment)
-        for name in self._inputs.sets:
+        for name in self.inputs.sets:
             if self.experiment.features(name).is_relative_to(self.experiment.root):
                 relocate(self.experiment.features(name))
         if not survey.pending:
@@ -64,15 +74,15 @@ class Run:
         self._check_space(survey)
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
-        inputs = self._inputs
+        inputs = self.inputs
         orders = Orders(
-            self.options, self.steps, inputs.lexicon, inputs.lm, self._feature_config, gpus, enrolment
+            self.options, self.steps, inputs.lexicon, inputs.lm, self.feature_config, gpus, enrolment
         )
         orders.write(self.experiment)
 
     def results(self) -> Iterator[str]:
         stamps = Stamps(self.experiment)
-        for name in self._inputs.sets:
+        for name in self.inputs.sets:
             if stamps.read(step_name("score", name)):
                 wer = self.experiment.wer(name)
                 yield f"{wer.read_text().splitlines()[0]} {wer}"
@@ -85,9 +95,7 @@ class Run:
 
         size = 0
         for name in {step.arguments["name"] for step in shards}:
-            size += estimate_bytes(
-                self._inputs.sets[name], self._feature_config, self.options.speeds_of(name)
-            )
+            size += estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
             size -= sum(path.stat().st_size for path in self.experiment.features(name).glob("*"))
         require_space(self.experiment.root, size, "the features")
 
@@ -100,6 +108,8 @@ class Run:
                 f"exp={root} is not a korch experiment, and a run would overwrite {taken[0]}. "
                 "Give a new directory."
             )
+        if options.init_model and options.init_model.resolve() == self.experiment.kaldi_model.resolve():
+            raise KorchError(f"init_model={options.init_model} is what this run writes. Give another exp=.")
         own_data = self.experiment.data(TRAIN).parent.resolve()
         given: list[Path] = [path for path in (options.train, options.dev, *options.test) if path]
         if inside := [path for path in given if path.resolve().is_relative_to(own_data)]:

@@ -43,9 +43,10 @@ def plan_steps(options: Options, sizes: Mapping[str, int]) -> list[Step]:
         planner.data(),
         *planner.features(),
         *planner.egs(),
-        planner.graph(),
+        *planner.graph(),
         *planner.training(),
-        *(step for name in sizes if name != TRAIN for step in planner.decoding(name)),
+        *planner.export(),
+        *(step for name in planner.scored for step in planner.decoding(name)),
         planner.report(),
     ]
     if len({step.name for step in steps}) < len(steps):
@@ -57,13 +58,19 @@ def feature_facts(name: str) -> list[str]:
     return [facts.audio(name), "feature_type", facts.FEATURE_CONFIG, *(["speeds"] if name == TRAIN else [])]
 
 
+def input_facts(name: str) -> list[str]:
+    """Of all that the network reads."""
+    return [*feature_facts(name), facts.given(name)]
+
+
 def example_facts(name: str) -> list[str]:
-    return [*feature_facts(name), facts.transcripts(name), facts.pronunciations(name), *names_in("egs")]
+    labels = [facts.transcripts(name), facts.pronunciations(name), facts.ALIGNMENTS]
+    return [*input_facts(name), *labels, *names_in("egs")]
 
 
-TRAINING_FACTS = [*example_facts(TRAIN), *names_in("data", "network", "train")]
+TRAINING_FACTS = [*example_facts(TRAIN), facts.INIT_MODEL, *names_in("data", "network", "train")]
 MODEL_FACTS = [*TRAINING_FACTS, *example_facts(DEV)]
-_GRAPH_FACTS = [facts.LEXICON, facts.LM, facts.transcripts(TRAIN)]
+_GRAPH_FACTS = [facts.LEXICON, facts.LM, facts.transcripts(TRAIN), facts.KALDI_GRAPH, facts.ALIGNMENTS]
 
 
 def step_name(action: str, name: str, *shard: int) -> str:
@@ -74,7 +81,8 @@ class _Planner:
     def __init__(self, options: Options, sizes: Mapping[str, int]) -> None:
         self._options, self._sizes = options, sizes
         self._borrowed = (TRAIN, DEV) if options.egs_dir else ()
-        self._scored = [name for name in sizes if name != TRAIN]
+        self._decodes = bool(options.graph or not options.ali)
+        self.scored = [name for name in sizes if name != TRAIN and self._decodes]
         # The square root keeps shards worth their start-up, and still fills a large machine or a queue.
         self._shards = {
             name: min(math.ceil(math.sqrt(2 * size / _UTTERANCES_PER_SHARD)), size, _MOST_SHARDS)
@@ -95,21 +103,32 @@ class _Planner:
                 yield Step(part, "features", "extract", {"name": name, "shard": shard}, depends, [DATA])
             arguments = {"name": name, "shards": shards}
             yield Step(step_name("cmvn", name), "features", "gather", arguments, depends, parts, parts)
+            if self._options.ali:
+                depends = [*depends, facts.given(name), facts.given_archives(name)]
+                after = [step_name("cmvn", name)]
+                yield Step(
+                    step_name("given", name), "features", "index_given", {"name": name}, depends, after
+                )
 
     def egs(self) -> Iterator[Step]:
         if not self._borrowed:
             depends = [*example_facts(TRAIN), *example_facts(DEV)]
-            yield Step(EGS, "egs", "make_egs", {}, depends, [*self._features(TRAIN), *self._features(DEV)])
+            action = "make_aligned_egs" if self._options.ali else "make_egs"
+            yield Step(EGS, "egs", action, {}, depends, [*self._features(TRAIN), *self._features(DEV)])
 
-    def graph(self) -> Step:
-        return Step(GRAPH, "decode", "make_graph", {}, _GRAPH_FACTS, [DATA])
+    def graph(self) -> Iterator[Step]:
+        if self._decodes:
+            action = "import_graph" if self._options.graph else "make_graph"
+            yield Step(GRAPH, "decode", action, {}, _GRAPH_FACTS, [DATA])
 
     def training(self) -> Iterator[Step]:
         # The graph comes first, so that a bad LM shows before days of training, not after.
-        inputs = [GRAPH] if self._borrowed else [GRAPH, EGS]
+        inputs = [GRAPH if self._decodes else DATA, *([] if self._borrowed else [EGS])]
         yield Step(SCHEDULE, "train", "write_schedule", {}, TRAINING_FACTS, inputs)
         seen = self._sizes[TRAIN] * len(self._options.speeds) * self._options.num_epochs
-        blocks = self._options.num_blocks or min(math.ceil(seen / _UTTERANCES_PER_BLOCK), _MOST_BLOCKS)
+        blocks = self._options.num_blocks or min(
+            math.ceil(max(seen, 1) / _UTTERANCES_PER_BLOCK), _MOST_BLOCKS
+        )
         previous = SCHEDULE
         for block in range(1, blocks + 1):
             name = LAST_BLOCK if block == blocks else f"train.{block}_of_{blocks}"
@@ -118,9 +137,13 @@ class _Planner:
             previous = name
         yield Step(COMBINE, "combine", "combine", {}, MODEL_FACTS, [previous], [previous], on_slots=True)
 
+    def export(self) -> Iterator[Step]:
+        if self._options.ali:
+            yield Step("export.nnet2", "combine", "export_nnet2", {}, MODEL_FACTS, [COMBINE], [COMBINE])
+
     def decoding(self, name: str) -> Iterator[Step]:
         whole = {"name": name, "shards": self._shards[name]}
-        forward, depends = step_name("forward", name), [*MODEL_FACTS, *feature_facts(name)]
+        forward, depends = step_name("forward", name), [*MODEL_FACTS, *input_facts(name)]
         inputs = [COMBINE, *self._features(name)]
         yield Step(forward, "decode", "forward", whole, depends, inputs, [COMBINE], on_slots=True)
 
@@ -138,8 +161,9 @@ class _Planner:
         )
 
     def report(self) -> Step:
-        scores = [step_name("score", name) for name in self._scored]
-        return Step("report.all", "report", "report", {"sets": self._scored}, [facts.SETS], scores, scores)
+        scores = [step_name("score", name) for name in self.scored] or [COMBINE]
+        depends = [facts.SETS, facts.KALDI_GRAPH]
+        return Step("report.all", "report", "report", {"sets": self.scored}, depends, scores, scores)
 
     def _features(self, name: str) -> list[str]:
-        return [] if name in self._borrowed else [step_name("cmvn", name)]
+        return [] if name in self._borrowed else [step_name("given" if self._options.ali else "cmvn", name)]

@@ -12,10 +12,19 @@ from orchestrator.latency import await_file
 from orchestrator.slots.worker import Handler, JobContext, serve
 from orchestrator.train import job
 from orchestrator.train.device import Device, naming_faults
+from orchestrator.train.fit import fit_combination
 from orchestrator.train.lane import Lane
+from orchestrator.train.measure import measure
 from orchestrator.workflow.arrival import await_inputs
 
-TASKS = {"initialise": job.initialise, "train": job.train, "validate": job.validate, "forward": forward}
+TASKS = {
+    "initialise": job.initialise,
+    "train": job.train,
+    "validate": job.validate,
+    "fit_combination": fit_combination,
+    "forward": forward,
+    "measure": measure,
+}
 
 
 def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
@@ -27,8 +36,8 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
             lane = Lane(device)
 
         def handle(payload: dict[str, Any], context: JobContext) -> dict[str, Any]:
-            if "model" in payload:
-                await_file(Path(payload["model"]))
+            for model in [payload["model"]] if "model" in payload else payload.get("models", []):
+                await_file(Path(model))
             with naming_faults():
                 return TASKS[payload["task"]](lane, payload, context)
 

@@ -1,0 +1,59 @@
+"""Options on the command line, in Kaldi's spelling or in Snakemake's."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from orchestrator.errors import KorchError
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """`--some-name VALUE` and `--some-name=VALUE` by `some_name`, and the other words."""
+    flags, others, words = {}, [], deque(arguments)
+    while words:
+        word = words.popleft()
+        if not word.startswith("--"):
+            others.append(word)
+            continue
+        name, equals, value = word[2:].partition("=")
+        if not equals and not words:
+            raise KorchError(f"{word} lacks its value. Write it as {word} VALUE.")
+        flags[name.replace("-", "_")] = value if equals else words.popleft()
+    return flags, others
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, object]) -> list[str]:
+    return [word for name, value in values.items() for word in (dashed(name), str(value))]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What Snakemake's `--cores`, `--resources gpu=` and `--profile` say. None leaves it to the machine."""
+
+    cores: int | None
+    gpus: int | None
+    profile: str | None
+
+    @staticmethod
+    def take_from(flags: dict[str, str]) -> "Machine":
+        def number(name: str, least: int) -> int | None:
+            text = flags.pop(name, "all")
+            if text != "all" and not (text.isdecimal() and int(text) >= least):
+                raise KorchError(f"--{name} {text} is not valid: it should be {least} or more, or all.")
+            return None if text == "all" else int(text)
+
+        if (resources := flags.pop("resources", None)) is not None:
+            if not resources.startswith("gpu="):
+                raise KorchError(f"--resources {resources} is not valid: it should be gpu=N.")
+            flags["gpus"] = resources.removeprefix("gpu=")
+        return Machine(number("cores", 1), number("gpus", 0), flags.pop("profile", None))
+
+    def snakemake_arguments(self) -> list[str]:
+        arguments = ["--profile", self.profile] if self.profile else []
+        if self.cores or not self.profile:
+            arguments += ["--cores", str(self.cores or "all")]
+        return arguments + ([] if self.gpus is None else ["--resources", f"gpu={self.gpus}"])

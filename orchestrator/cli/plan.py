@@ -1,0 +1,102 @@
+"""`korch plan`: the schedule, disk, memory and time of a run, with advice. It changes nothing."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli.flags import Machine, parse_flags
+from orchestrator.errors import KorchError
+
+if TYPE_CHECKING:
+    from orchestrator.workflow.forecast import Forecast
+
+USAGE = """usage: korch plan [--cores N] [--resources gpu=N] [--configfile FILE] [--config] [NAME=VALUE]...
+       korch plan nnet2 [--OPTION VALUE]... DATA LANG ALI EXP
+
+Shows the schedule, disk, memory and time of a run, with advice, and changes nothing. It takes the options
+of the `snakemake` or `korch nnet2` line that you mean to run; --some-name VALUE stands for some_name=VALUE.
+
+  --no-measure   leave out what takes a few seconds on one slot to find: time, memory and checkpoints"""
+
+_Command = Callable[[Mapping[str, object]], str]
+
+
+def main(arguments: list[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        print(USAGE)
+        return 0
+    from orchestrator.cli.kaldi_script import read_script_call
+    from orchestrator.recipe import resolve_options
+    from orchestrator.workflow.forecast import Forecast
+
+    words = [word for word in arguments if word != "--no-measure"]
+    command: _Command
+    if words[:1] == ["nnet2"]:
+        call = read_script_call(words[1:])
+        values, machine, notes, command = call.values, call.machine, call.notes, call.command
+    else:
+        (values, machine, command), notes = _read_snakemake_line(words), []
+    forecast = Forecast(resolve_options(values), machine.cores, machine.gpus)
+    for label, text in _rows(forecast, measure=len(words) == len(arguments)):
+        print(f"{label:<10} {text}", flush=True)
+    for note in notes:
+        print(f"\nnote: {note}")
+    for advice in forecast.advise(forecast.slots):
+        print(f"\nadvice: {advice.text}" + (f"\n  {command(advice.changes)}" if advice.changes else ""))
+    return 0
+
+
+def _read_snakemake_line(words: list[str]) -> tuple[dict[str, Any], Machine, _Command]:
+    from orchestrator.recipe import read_config
+
+    flags, pairs = parse_flags([word for word in words if word != "--config"])
+    machine, file = Machine.take_from(flags), flags.pop("configfile", None)
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise KorchError(
+                f"{pair!r} is not an option. Write NAME=VALUE, or begin with `korch plan nnet2`."
+            )
+        flags[name] = value
+
+    def command(changes: Mapping[str, object]) -> str:
+        config = [f"{name}={value}" for name, value in {**flags, **changes}.items()]
+        files = ["--configfile", file] if file else []
+        return shlex.join(["snakemake", *machine.snakemake_arguments(), *files, "--config", *config])
+
+    return {**(read_config(Path(file)) if file else {}), **flags}, machine, command
+
+
+def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
+    from orchestrator.disk import format_size
+    from orchestrator.monitor.progress import format_duration
+    from orchestrator.slots.wording import counted
+    from orchestrator.train.advice import idle_share, waves
+
+    plan, amounts, slots = forecast.plan, forecast.amounts, forecast.slots
+    yield "data", f"{amounts.utterances:,} training utterances, about {amounts.frames:,} frames"
+    yield "schedule", plan.describe()
+    if plan.new_layers:
+        yield "", f"hidden layers are added in iterations {', '.join(map(str, plan.new_layers))}"
+    if plan.mix_up[1]:
+        yield "", f"the softmax is mixed up before iteration {plan.mix_up[0]:,}"
+    yield "slots", counted(slots.number, slots.kind)
+    if rounds := waves(plan.schedule, slots.number):
+        idle = idle_share(plan.schedule, slots.number)
+        counts = f"{min(rounds)} to {max(rounds)} in an iteration, {sum(rounds):,} in all"
+        yield "waves", f"{counts}; {idle:.1%} of slot time is idle"
+    cost = forecast.measure() if measure and plan.schedule else None
+    sizes = forecast.disk(cost)
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+    yield (
+        "disk",
+        f"{format_size(sum(sizes.values()))} ({parts}); {format_size(forecast.free_bytes())} is free",
+    )
+    if cost:
+        on_gpu = f", and {format_size(cost.gpu_bytes)} on its GPU" if cost.gpu_bytes else ""
+        yield "memory", f"{format_size(cost.host_bytes)} for each slot{on_gpu}"
+        basis = f"measured on one {cost.device} in {cost.precision}"
+        if slots != forecast.slots_here:
+            basis += "; these are not the slots that were planned for"
+        yield "time", f"about {format_duration(cost.seconds)} for the iterations, {basis}"

@@ -1,0 +1,114 @@
+"""The worker's side of `korch plan`: the cost of a job, from a few steps on made-up examples."""
+
+import resource
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.egs.chunks import chunk_width
+from orchestrator.kaldi.nnet2 import read_nnet2
+from orchestrator.slots.worker import JobContext
+from orchestrator.train.checkpoint import read_model, write_model
+from orchestrator.train.device import DTYPES, Device
+from orchestrator.train.examples import chunk_minibatch
+from orchestrator.train.job import host_state, run_steps
+from orchestrator.train.lane import Lane, load
+from orchestrator.train.minibatch import Minibatch, collate
+from orchestrator.train.models import build_network, pnorm_weights
+from orchestrator.train.models.network import Network
+from orchestrator.train.optimizers import build_optimizer
+
+Payload = Mapping[str, Any]
+
+# Natural gradient does more work in its first ten steps, and then in every fourth.
+_STEPS_IN_A_ROUND = 4
+_FEWEST_ROUNDS = 5
+_SECONDS = 2.0
+_FRAMES_PER_PHONE = 10
+
+
+def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    description, network = _NETWORKS.get(payload["network"]["model"], _plain_network)(payload, random)
+    network.to(lane.device.torch)
+    minibatch = _MINIBATCHES[description["objective"]](payload, network, lane.device, random).to(lane.device)
+    payload = {**payload, "piece": 0, "precision": lane.device.choose_precision(payload["precision"])}
+    optimizer = build_optimizer(network, description, payload)
+
+    def seconds_for(steps: int) -> float:
+        start = time.perf_counter()
+        run_steps(lane, network, optimizer, [minibatch] * steps, description, payload, context)[0].item()
+        return time.perf_counter() - start
+
+    # The first job of a worker also sets up its kernels.
+    for _ in range(2):
+        optimizer.start_job(0, payload["final_effective_lrate"], 0.0, DTYPES[payload["precision"]])
+        first = seconds_for(1)
+    rounds = (payload["frames_per_job"] / sum(minibatch.frame_counts) - 1) / _STEPS_IN_A_ROUND
+    times: list[float] = []
+    while len(times) < rounds and (len(times) < _FEWEST_ROUNDS or sum(times) < _SECONDS):
+        times.append(seconds_for(_STEPS_IN_A_ROUND))
+    rest = sum(times) + (rounds - len(times)) * statistics.median(times[len(times) // 2 :] or [0.0])
+
+    path, start = Path(payload["output"]), time.perf_counter()
+    write_model(path, host_state(network, optimizer), {}, durable=False)
+    read_model(path)
+    return {
+        "step_seconds": first + rest,
+        "file_seconds": time.perf_counter() - start,
+        "model_bytes": path.stat().st_size,
+        "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "gpu_bytes": lane.device.peak_memory(),
+        "precision": payload["precision"],
+    }
+
+
+def _plain_network(payload: Payload, _random: np.random.Generator) -> tuple[Payload, Network]:
+    description = {
+        **payload["network"],
+        "feature_dim": payload["feature_dim"],
+        "units": [""] * payload["units"],
+    }
+    torch.manual_seed(0)
+    return description, build_network(description)
+
+
+def _pnorm_network(payload: Payload, random: np.random.Generator) -> tuple[Payload, Network]:
+    dims = payload["feature_dim"], payload["ivector_dim"]
+    description = pnorm_weights.describe(payload["network"], *dims, payload["frames"])
+    if payload["init_model"]:
+        model = read_nnet2(Path(payload["init_model"]))
+        description, weights = {**description, **model.shape}, dict(model.tensors)
+    else:
+        dim = pnorm_weights.spliced_dim(description)
+        lda, counts = np.eye(description["lda_dim"] or dim, dim + 1), np.full(payload["units"], 100)
+        description, weights = pnorm_weights.first_model(description, lda, counts, 0)
+    description, weights = pnorm_weights.grown(description, weights, payload["size"], 0)
+    network = build_network(description)
+    load(network.state_dict(), weights)
+    return description, network
+
+
+def _utterances(payload: Payload, network: Network, device: Device, random: np.random.Generator) -> Minibatch:
+    count, frames = payload["minibatch_size"], max(1, payload["frames"] // payload["utterances"])
+    features = random.standard_normal((count, frames, payload["feature_dim"]), np.float32)
+    labels = random.integers(
+        1, payload["units"] + 1, (count, frames // max(_FRAMES_PER_PHONE, 2 * network.subsampling))
+    )
+    return collate(list(features), list(labels), network.subsampling, device, network.margins)
+
+
+def _chunks(payload: Payload, network: Network, device: Device, random: np.random.Generator) -> Minibatch:
+    width = chunk_width(payload["shared_labels"], payload["minibatch_size"])
+    count, frames = payload["minibatch_size"] // width, width + sum(network.margins)
+    features = random.standard_normal((count, frames, payload["feature_dim"]), np.float32)
+    return chunk_minibatch(features, random.integers(payload["units"], size=(count, width)), device)
+
+
+_NETWORKS = {"pnorm": _pnorm_network}
+_MINIBATCHES = {"ctc": _utterances, "ce": _chunks}

@@ -1,0 +1,95 @@
+"""What a Kaldi recipe gives a run: checks of its files before any job starts, and their facts."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from orchestrator.console import warn
+from orchestrator.corpus.kaldi_inputs import Given, read_given
+from orchestrator.corpus.lines import read_lines
+from orchestrator.errors import InputError, KorchError
+from orchestrator.kaldi.alignments import alignment_files
+from orchestrator.kaldi.location import MatrixLocation
+from orchestrator.kaldi.nnet2 import read_nnet2
+from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.options import Options, default_of
+from orchestrator.recipe import Inputs, data_dir_of
+from orchestrator.workflow import facts
+from orchestrator.workflow.digests import Digests, digest_lines
+
+_SHAPE_OPTIONS = (
+    "splice_indexes num_hidden_layers pnorm_input_dim pnorm_output_dim bias_stddev lda_dim add_layers_period "
+    "within_class_factor presoftmax_prior_scale_power"
+)
+
+
+class KaldiRecipe:
+    def __init__(self, options: Options, inputs: Inputs) -> None:
+        assert options.ali and options.lang
+        self._options = options
+        for name, utterances in inputs.sets.items():
+            if not utterances[0].features:
+                problem = (
+                    "it has no feats.scp, and nnet2 uses Kaldi's features. Run steps/make_mfcc.sh on it."
+                )
+                raise InputError(data_dir_of(options, name), None, problem)
+        self.given = {
+            name: read_given(data_dir_of(options, name), utterances, options.online_ivector_dir)
+            for name, utterances in inputs.sets.items()
+        }
+        self.transitions = read_transition_model(options.ali / "final.mdl")
+        labels = [
+            *alignment_files(options.ali),
+            options.ali / "final.mdl",
+            options.lang / "phones/silence.csl",
+        ]
+        self._files = {facts.ALIGNMENTS: labels}
+        if options.graph:
+            self._files[facts.KALDI_GRAPH] = [options.graph / "HCLG.fst", options.graph / "words.txt"]
+        for path in (path for paths in self._files.values() for path in paths if not path.is_file()):
+            raise InputError(path, None, "no such file. Check the path.")
+        for directory in filter(None, (options.lang, options.graph)):
+            _check_phones(directory / "phones.txt", options.ali / "phones.txt")
+        if options.init_model:
+            self._files[facts.INIT_MODEL] = [options.init_model]
+            self._check_init_model(options.init_model, options.ali)
+
+    def facts(self, digests: Digests) -> dict[str, str]:
+        found = {name: digest_lines(map(digests.of(paths).get, paths)) for name, paths in self._files.items()}
+        for name, given in self.given.items():
+            found[facts.given(name)] = _digest_given(given, digests)
+            found[facts.given_archives(name)] = digest_lines(given.ivectors.values())
+        return found
+
+    def _check_init_model(self, path: Path, ali: Path) -> None:
+        if not read_nnet2(path).transitions.has_tree_of(self.transitions):
+            problem = (
+                f"it was trained for another tree than that of {ali}. Give alignments made with its tree."
+            )
+            raise InputError(path, None, problem)
+
+    def warn_of_idle_options(self) -> None:
+        options = self._options
+        idle = [name for name in _SHAPE_OPTIONS.split() if getattr(options, name) != default_of(name, "ce")]
+        if idle and options.init_model:
+            warn(f"the network is that of {options.init_model}, so these have no effect: {', '.join(idle)}")
+
+
+def _check_phones(one: Path, other: Path) -> None:
+    """Disambiguation symbols depend on the lexicon, and may differ."""
+
+    def phones(path: Path) -> list[list[str]]:
+        return [line.split() for _, line in read_lines(path) if not line.startswith("#")]
+
+    if one.exists() and other.exists() and phones(one) != phones(other):
+        raise KorchError(
+            f"{one} and {other} list different phones. Give directories that were made for one lang."
+        )
+
+
+def _digest_given(given: Given, digests: Digests) -> str:
+    def by_content(places: Mapping[str, str]) -> Iterable[object]:
+        locations = {key: MatrixLocation.parse(place) for key, place in places.items()}
+        contents = digests.of(map(Path, {each.path for each in locations.values()}))
+        return ((key, contents[Path(each.path)], *each[1:]) for key, each in locations.items())
+
+    return digest_lines([*by_content(given.statistics), given.ivector_period, *by_content(given.ivectors)])
