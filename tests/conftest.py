@@ -1,11 +1,13 @@
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.needs import require
+from tests.workflow.kaldi_project import KaldiProject
 from tests.workflow.project import Project, cleaning_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -51,3 +53,30 @@ def finished(reference, tmp_path):
     """A copy of the reference, to change."""
     with cleaning_up(reference.copy(tmp_path / "project")) as copy:
         yield copy
+
+
+@pytest.fixture(scope="session")
+def an4(shared):
+    """What real Kaldi wrote for AN4."""
+    return shared / "kaldi-an4"
+
+
+@pytest.fixture
+def kaldi_project(an4, tmp_path, monkeypatch):
+    """A Kaldi recipe's directory with a little of AN4, as the working directory."""
+    made = KaldiProject(an4, tmp_path / "recipe")
+    monkeypatch.chdir(made.directory)
+    return made
+
+
+@pytest.fixture
+def kaldi(kaldi_env, tmp_path):
+    """Runs a line of Kaldi's programs in `tmp_path`, and returns its output."""
+
+    def run(line):
+        command = ["bash", "-o", "pipefail", "-c", line]
+        done = subprocess.run(command, cwd=tmp_path, env=kaldi_env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
