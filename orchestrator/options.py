@@ -163,7 +163,11 @@ class Options(BaseModel):
     )
     frames_per_eg: int = _option(8, "train", "An epoch's pieces come in multiples of this.", ge=1, le=1000)
     shared_labels: int = _option(
-        8, "train", "The most neighbouring labels that share lower layers' work. Kaldi has 1.", ge=1, le=1000
+        2,
+        "train",
+        "Neighbouring labels that share work: more are faster, and learn less. Kaldi has 1.",
+        ge=1,
+        le=1000,
     )
     max_change_per_sample: float = _option(0.075, "train", "Caps a layer's change. 0 is off.", ge=0)
     alpha: float = _option(4.0, "train", "Natural gradient: the smoothing of its estimate.", gt=0)

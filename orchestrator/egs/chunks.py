@@ -11,14 +11,11 @@ NO_LABEL = -1
 
 # A piece is drawn from utterances with about this many frames, which a job holds in memory.
 _POOL_FRAMES = 500_000
-# Neighbouring labels say much the same, so a minibatch of a few long chunks learns more slowly.
-_FEWEST_CHUNKS = 64
 
 
 def chunk_width(shared_labels: int, minibatch_size: int) -> int:
-    """The widest that fills a minibatch exactly, with enough chunks."""
-    widest = max(1, min(shared_labels, minibatch_size // _FEWEST_CHUNKS))
-    return next(width for width in range(widest, 0, -1) if minibatch_size % width == 0)
+    """The widest that fills a minibatch exactly."""
+    return next(width for width in range(shared_labels, 0, -1) if minibatch_size % width == 0)
 
 
 def deal_piece(frames: Array, width: int, per_epoch: int, seed: int, piece: int) -> tuple[Array, Array]:

@@ -106,7 +106,7 @@ class Forecast:
                 outcome
                 for iteration in ([turn - 1, last] if turn else [last])
                 for outcome in list(
-                    pool.run([Job(payload | {"size": plan.size(iteration)}, Path(folder, "log"))])
+                    pool.run([Job(payload | {"size": plan.size(iteration)}, Path(folder, "job.log"))])
                 )
             ]
         seconds = 0.0

@@ -149,7 +149,7 @@ def test_the_six_day_command_adapts_to_a_small_corpus_and_keeps_kaldis_plan_for_
     assert list(small.new_layers) == [2, 4, 6, 8, 10] and 12 < small.mix_up[0] < small.late[0]
     assert "so that the network is whole" in small.describe()
     with pytest.raises(KorchError, match="lower num_jobs_final"):
-        plan_for(options, Amounts(2, 100))
+        plan_for(options, Amounts(2, 30))
 
 
 def test_the_six_day_commands_owner_gets_advice_that_works():
@@ -183,9 +183,7 @@ def test_a_plan_of_an_nnet2_run_is_measured_on_a_slot_and_changes_nothing(kaldi_
 
 def test_a_plan_of_a_ctc_run_has_its_schedule_and_a_line_to_type(project, capsys, monkeypatch):
     monkeypatch.chdir(project.directory)
-    monkeypatch.setattr(OwnPool, "__enter__", lambda self: self, raising=False)
-    monkeypatch.setattr(OwnPool, "__exit__", lambda *_: None, raising=False)
-    monkeypatch.setattr("orchestrator.workflow.forecast.Pool", lambda *_: OwnPool())
+    monkeypatch.setattr("orchestrator.workflow.forecast.open_pool", lambda *_: OwnPool())
     plan.main(["--resources", "gpu=2", *project.command()[1:]])
     output = capsys.readouterr().out
     assert "12 iterations of 2 to 4 jobs" in output and "2 GPUs" in output and "for the iterations" in output

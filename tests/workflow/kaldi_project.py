@@ -1,7 +1,7 @@
 """A Kaldi recipe's directory with a little of AN4, and a way to run korch's steps in this process."""
 
 import shutil
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
@@ -37,11 +37,14 @@ TINY = {
 }
 
 
-class OwnPool:
+class OwnPool(AbstractContextManager):
     def __init__(self):
         from orchestrator.workflow.worker import open_device
 
-        self._handle = open_device("cpu")()
+        self._handle = open_device(".", "", "cpu")()
+
+    def __exit__(self, *_):
+        pass
 
     def run(self, jobs):
         for index, job in reversed(list(enumerate(jobs))):
@@ -79,12 +82,12 @@ class KaldiProject:
         run = self.plan(**flags)
         survey = run.survey()
         run.experiment.stamps.mkdir(parents=True, exist_ok=True)
-        run.prepare(survey, None)
+        run.prepare(survey, None, None)
         wanted = steps_through(run.steps, "report", run.options.exit_stage)
         steps = [step for step in wanted if step.name in survey.pending]
-        with mock.patch.object(Actions, "_pool", lambda *_, **__: nullcontext(OwnPool())):
+        with mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()):
             for step in steps:
-                actions = Actions(Orders.read(run.experiment), 1)
+                actions = Actions(Orders.read(run.experiment), step.name, 1)
                 products = getattr(actions, step.action)(**step.arguments)
                 Stamps(run.experiment).write(step.name, products, actions.notes)
         return [step.name for step in steps]
