@@ -18,11 +18,14 @@ _FRACTION = re.compile(r"\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE]-\d+")
 class Lexicon:
     pronunciations: dict[str, list[tuple[str, ...]]]
     """In the file's order. Training uses the first."""
+    alphabet: tuple[str, ...] = ()
+    """If the words are spelled from one: all its units, used or not."""
 
     @property
     def units(self) -> list[str]:
         """Sorted. Column 0 of the network is blank, and column k is `units[k - 1]`."""
-        return sorted({unit for variants in self.pronunciations.values() for v in variants for unit in v})
+        used = {unit for variants in self.pronunciations.values() for v in variants for unit in v}
+        return sorted(used.union(self.alphabet))
 
 
 def read_lexicon(path: Path) -> Lexicon:

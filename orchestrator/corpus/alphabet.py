@@ -1,0 +1,41 @@
+"""Characters as the units, for a corpus that has no lexicon."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.corpus.lines import read_lines
+from orchestrator.errors import InputError
+
+WORD_END = "<space>"
+"""The unit that follows every word."""
+
+
+def read_alphabet(path: Path) -> list[str]:
+    """DeepSpeech's `alphabet.txt`. Its entry for the space is blank, and is implied."""
+    characters = set()
+    for number, line in read_lines(path):
+        if line.startswith("#"):
+            continue
+        character = "#" if line == "\\#" else line
+        if len(character) != 1:
+            raise InputError(
+                path,
+                number,
+                f"{line[:60]!a} is {len(line)} characters. Write one on each line, or # before a comment.",
+            )
+        characters.add(character)
+    if not characters:
+        raise InputError(path, None, "the alphabet is empty. Write one character on each line.")
+    return sorted(characters)
+
+
+def alphabet_of(words: Iterable[str]) -> list[str]:
+    return sorted({character for word in words for character in word})
+
+
+def spell(words: Iterable[str], alphabet: Sequence[str]) -> Lexicon:
+    """The lexicon of those words that the alphabet can spell."""
+    known = set(alphabet)
+    spellings = {word: [(*word, WORD_END)] for word in sorted(set(words)) if known.issuperset(word)}
+    return Lexicon(spellings, (*alphabet, WORD_END))

@@ -1,0 +1,22 @@
+import pytest
+
+from orchestrator.corpus.alphabet import WORD_END, read_alphabet, spell
+from orchestrator.errors import InputError
+
+
+def test_deepspeechs_file_is_read(tmp_path):
+    (tmp_path / "alphabet.txt").write_text("# Each line is one label\r\n \r\nb\r\né\r\n'\r\n\\#\r\n# End\r\n")
+    assert read_alphabet(tmp_path / "alphabet.txt") == ["#", "'", "b", "é"]
+
+
+@pytest.mark.parametrize(("text", "message"), [("a\nb c\n", ":2: 'b c' is 3 characters"), ("# a\n", "empty")])
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "alphabet.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_alphabet(tmp_path / "alphabet.txt")
+
+
+def test_the_units_are_the_alphabet_whatever_the_words():
+    lexicon = spell(["ab", "ax", "ab"], ["a", "b", "c"])
+    assert lexicon.pronunciations == {"ab": [("a", "b", WORD_END)]}
+    assert lexicon.units == spell([], ["a", "b", "c"]).units == [WORD_END, "a", "b", "c"]
