@@ -13,6 +13,7 @@ COMMANDS = {
     "nnet2": "take the place of Kaldi's train_multisplice_accel2.sh",
     "run": "run a command as Kaldi's run.pl does, giving each job its own GPU",
     "gpus": "show each GPU, who holds it and who waits for it",
+    "score": "give the WER of hypotheses, or test two systems against each other",
 }
 
 
@@ -39,7 +40,7 @@ def main() -> int:
 
 
 def _usage() -> str:
-    rows = "\n".join(f"  {name:<6} {summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: korch COMMAND [--help] ...\n\n{rows}\n\n"
         "To train, run `snakemake --cores 64 --resources gpu=2` in a working directory."

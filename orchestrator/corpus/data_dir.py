@@ -86,7 +86,7 @@ def _check_layout(path: Path) -> None:
 
 def _read_speakers(path: Path, transcripts: dict[str, tuple[str, ...]]) -> dict[str, str]:
     if (listing := path / "utt2spk").exists():
-        speakers = read_table(listing, _parse_speaker)
+        speakers = read_table(listing, parse_speaker)
     elif (listing := path / "spk2utt").exists():
         speakers = {}
         for speaker, keys in read_table(listing, str.split).items():
@@ -100,7 +100,7 @@ def _read_speakers(path: Path, transcripts: dict[str, tuple[str, ...]]) -> dict[
     return speakers
 
 
-def _parse_speaker(line: str) -> str:
+def parse_speaker(line: str) -> str:
     if len(line.split()) != 1:
         raise ValueError(f"expected one speaker after the id, not `{line}`. Write `ID SPEAKER`.")
     return sys.intern(line)

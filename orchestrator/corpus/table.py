@@ -34,16 +34,18 @@ def line_of(path: Path, key: str) -> int | None:
 def require_same_ids(
     first: Path, first_ids: Collection[str], second: Path, second_ids: Collection[str]
 ) -> None:
-    _require_listed(first, first_ids, second, second_ids)
+    require_listed(first, first_ids, second, second_ids)
     if len(first_ids) != len(second_ids):
-        _require_listed(second, second_ids, first, first_ids)
+        require_listed(second, second_ids, first, first_ids)
 
 
-def _require_listed(path: Path, ids: Collection[str], other: Path, other_ids: Collection[str]) -> None:
+def require_listed(
+    path: Path,
+    ids: Collection[str],
+    other: Path,
+    other_ids: Collection[str],
+    advice: str = "Each utterance needs a line in both files.",
+) -> None:
     if missing := [key for key in ids if key not in other_ids]:
         others = f", nor are {len(missing) - 1:,} more" if len(missing) > 1 else ""
-        raise InputError(
-            path,
-            line_of(path, missing[0]),
-            f"{missing[0]} is not in {other}{others}. Each utterance needs a line in both files.",
-        )
+        raise InputError(path, line_of(path, missing[0]), f"{missing[0]} is not in {other}{others}. {advice}")

@@ -7,8 +7,9 @@ from pathlib import Path
 from orchestrator.console import say
 from orchestrator.decode.hmm import HmmSearcher
 from orchestrator.decode.posteriors import read_posteriors
-from orchestrator.decode.scoring import choose_weights, format_wer, score
+from orchestrator.decode.scoring import format_wer, score
 from orchestrator.decode.search import Searcher, Weights
+from orchestrator.decode.sweep import choose_weights
 from orchestrator.experiment import DEV, Experiment
 from orchestrator.files import read_record, write_record, write_text
 from orchestrator.kaldi.table import write_table

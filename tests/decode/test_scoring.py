@@ -4,8 +4,9 @@ import subprocess
 
 import pytest
 
-from orchestrator.decode.scoring import ErrorCounts, choose_weights, format_wer, score
+from orchestrator.decode.scoring import ErrorCounts, format_wer, score
 from orchestrator.decode.search import Weights
+from orchestrator.decode.sweep import choose_weights
 from orchestrator.errors import KorchError
 
 

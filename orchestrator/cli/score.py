@@ -1,0 +1,60 @@
+"""`korch score REF HYP [HYP2]`"""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from orchestrator.corpus.transcripts import read_hypotheses, read_references, read_speakers
+from orchestrator.decode.bootstrap import Comparison, compare
+from orchestrator.decode.scorecard import FORMAT_VERSION, Scorecard
+
+
+def main(arguments: list[str]) -> int:
+    given = _parse(arguments)
+    references = read_references(given.ref)
+    speakers = read_speakers(given.utt2spk, given.ref, references) if given.utt2spk else {}
+    paths: list[Path] = [given.hyp, *filter(None, [given.hyp2])]
+    cards = [
+        Scorecard(references, read_hypotheses(path, given.ref, references), speakers, given.worst)
+        for path in paths
+    ]
+    comparison = compare(*(list(card.utterances.values()) for card in cards)) if given.hyp2 else None
+    if given.json:
+        fields = cards[0].fields()
+        if comparison:
+            verdict = {**asdict(comparison), "is_significant": comparison.is_significant}
+            fields = {"first": fields, "second": cards[1].fields(), "comparison": verdict}
+        print(json.dumps({"format_version": FORMAT_VERSION, **fields}))
+    elif comparison:
+        for path, card in zip(paths, cards, strict=True):
+            print(f"{path}\n{card.text()}")
+        print(_verdict(comparison, paths))
+    else:
+        print(cards[0].text(), end="")
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "korch score", description="Score hypotheses. Each file has an id and its words on every line."
+    )
+    parser.add_argument("ref", type=Path, help="the references")
+    parser.add_argument("hyp", type=Path, help="the hypotheses")
+    parser.add_argument("hyp2", type=Path, nargs="?", help="another system's, to test against the first")
+    parser.add_argument("--utt2spk", type=Path, metavar="FILE", help="also give each speaker's WER")
+    parser.add_argument("--worst", type=int, default=0, metavar="N", help="align the N worst utterances")
+    parser.add_argument("--json", action="store_true", help="print for programs")
+    given = parser.parse_intermixed_args(arguments)
+    if given.worst < 0:
+        parser.error("--worst takes a number of utterances, 0 or more")
+    return given
+
+
+def _verdict(comparison: Comparison, paths: list[Path]) -> str:
+    low, high = comparison.interval
+    winner = f"{paths[high < 0]} is better." if comparison.is_significant else "The gap may be chance."
+    return (
+        f"95% interval of the second WER less the first: {low:+.2f} to {high:+.2f}\n"
+        f"The second has fewer errors in {comparison.second_is_better:.1%} of the draws. {winner}"
+    )

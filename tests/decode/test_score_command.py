@@ -1,0 +1,144 @@
+import json
+import random
+import re
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.cli.score import main
+from orchestrator.decode.scorecard import Scorecard
+from orchestrator.decode.scoring import MAX_WORDS, align, count
+from orchestrator.errors import KorchError
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*flags, **files):
+        for name, text in files.items():
+            (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        assert main([*(name for name in files if name != "utt2spk"), *flags]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+def as_text(transcripts):
+    return "".join(f"{key} {' '.join(words)}\n" for key, words in transcripts.items())
+
+
+def noisy_systems(*error_rates):
+    rng = random.Random(0)
+    truth = {f"u{n:03}": rng.choices(["to", "two", "é", "four"], k=rng.randint(1, 12)) for n in range(300)}
+    systems = [
+        {key: ["x" if rng.random() < rate else word for word in words] for key, words in truth.items()}
+        for rate in error_rates
+    ]
+    return [truth, *systems]
+
+
+def test_the_whole_report(run):
+    shown = run(
+        *("--utt2spk", "utt2spk", "--worst", "2"),
+        ref="a1 the cat sat\na2 yes\nb1 東京 is big\nb2\n",
+        hyp="b2\na1 the bat sat down\na2 yes\nb1 is big\n",
+        utt2spk="a1 ann\na2 ann\nb1 bo\nb2 bo\nunscored cy\n",
+    )
+    assert shown.err == ""
+    assert re.sub(r"WER: .*", "WER: …", shown.out) == (
+        "%WER 42.86 [ 3 / 7, 1 ins, 1 del, 1 sub ]\n"
+        "%SER 50.00 [ 2 / 4 ]\n"
+        "Scored 4 sentences, 0 not present in hyp.\n"
+        "%CER 36.84 [ 7 / 19, 4 ins, 2 del, 1 sub ]\n"
+        "95% interval of the WER: …\n"
+        "\nBy speaker:\n"
+        "ann  %WER 50.00 [ 2 / 4, 1 ins, 0 del, 1 sub ]\n"
+        "bo   %WER 33.33 [ 1 / 3, 0 ins, 1 del, 0 sub ]\n"
+        "\na1  %WER 66.67 [ 2 / 3, 1 ins, 0 del, 1 sub ]\n"
+        "  ref the cat sat ***\n"
+        "  hyp the bat sat down\n"
+        "          S       I\n"
+        "\nb1  %WER 33.33 [ 1 / 3, 0 ins, 1 del, 0 sub ]\n"
+        "  ref 東京 is big\n"
+        "  hyp ***  is big\n"
+        "      D\n"
+    )
+
+
+def test_json_has_no_infinity(run):
+    fields = json.loads(run("--json", "--worst", "1", ref="u\n", hyp="u oh\n").out)
+    assert (fields["format_version"], fields["wer"], fields["cer"], fields["errors"]) == (1, None, None, 1)
+    assert fields["worst"][0]["alignment"] == [["", "oh"]]
+
+
+def test_files_from_windows_score_alike(run):
+    plain = run(ref="u a b\nv c\n", hyp="u a x\nv\n")
+    assert run(ref="\ufeffv\tc \r\n\r\nu\ta  b", hyp="v \r\nu a x\r\n".encode("utf-16")) == plain
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"ref": "u a\nv b\n", "hyp": "u a\n"}, "ref:2: v is not in hyp. .* an id alone is an empty"),
+        ({"ref": "u a\n", "hyp": "u a\nu b\n"}, "hyp:2: the id u is also on line 1"),
+        ({"ref": "\n", "hyp": "u a\n"}, "ref: it is empty"),
+        ({"ref": "u a\n", "hyp": b"u caf\xe9\n"}, "hyp:1: byte 0xe9 is not UTF-8"),
+        ({"ref": "u a\n", "hyp": "u a\n", "utt2spk": "v s\n"}, "ref:1: u is not in utt2spk"),
+        ({"ref": "u" + " a" * (MAX_WORDS + 1), "hyp": "u a\n"}, "u has 15,001 words.* Cut it"),
+    ],
+)
+def test_bad_files_are_named(run, files, message):
+    with pytest.raises(KorchError, match=message):
+        run(*["--utt2spk", "utt2spk"] * ("utt2spk" in files), **files)
+
+
+def test_what_looks_like_a_slip_is_pointed_out(run):
+    shown = run(ref="u yes no\n", hyp="u YES no\nv no\n")
+    assert "hyp:2: v is not in ref" in shown.err and "such as 'YES' and 'yes'" in shown.err
+    assert shown.out.startswith("%WER 50.00 [ 1 / 2,")
+
+
+def test_two_systems_are_told_apart_only_if_they_differ(run):
+    truth, good, alike, bad = map(as_text, noisy_systems(0.2, 0.2, 0.3))
+    assert run(ref=truth, bad=bad, good=good).out.endswith("100.0% of the draws. good is better.\n")
+    assert run(ref=truth, good=good, bad=bad).out.endswith(" 0.0% of the draws. good is better.\n")
+    assert run(ref=truth, good=good, alike=alike).out.endswith("The gap may be chance.\n")
+    same = json.loads(run("--json", ref=truth, good=good, copy=good).out)["comparison"]
+    assert same == {"interval": [0, 0], "second_is_better": 0, "is_significant": False}
+
+
+def test_intervals_and_characters_agree_with_kaldi(run, tmp_path, kaldi_env):
+    def kaldi(*command):
+        return subprocess.run(command, env=kaldi_env, capture_output=True, text=True, check=True).stdout
+
+    systems = dict(zip(["ref", "one", "two"], noisy_systems(0.2, 0.19), strict=True))
+    ours = json.loads(run("--json", **{name: as_text(each) for name, each in systems.items()}).out)
+    theirs = kaldi("compute-wer-bootci", "ark:ref", "ark:one", "ark:two")
+    low, high = map(float, re.search(r"\[ *(\S+), *(\S+) *\]", theirs).groups())
+    assert ours["first"]["interval"] == pytest.approx([low, high], abs=0.1)
+    assert 0.02 < ours["comparison"]["second_is_better"] < 0.98
+    assert ours["comparison"]["second_is_better"] == pytest.approx(float(theirs.split()[-1]) / 100, abs=0.02)
+
+    for name, each in systems.items():
+        (tmp_path / f"{name}.chars").write_text(as_text({key: "".join(words) for key, words in each.items()}))
+    by_character = kaldi("compute-wer", "--text", "ark:ref.chars", "ark:one.chars").splitlines()[0]
+    assert by_character.replace("WER", "CER") in Scorecard(systems["ref"], systems["one"], {}, 0).text()
+
+
+sentences = st.lists(st.sampled_from(["a", "b", "***", "<eps>"]), max_size=8)
+
+
+@given(sentences, sentences)
+def test_an_alignment_holds_both_texts_and_has_the_fewest_edits(reference, hypothesis):
+    edits = align({"u": reference}, {"u": hypothesis})["u"]
+    assert [edit.reference for edit in edits if edit.reference] == reference
+    assert [edit.hypothesis for edit in edits if edit.hypothesis] == hypothesis
+    row = list(range(len(hypothesis) + 1))
+    for word in reference:
+        above, row = row, [row[0] + 1]
+        for k, other in enumerate(hypothesis):
+            row.append(min(above[k] + (word != other), above[k + 1] + 1, row[k] + 1))
+    assert count([edits]).errors == row[-1]
