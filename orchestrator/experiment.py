@@ -16,7 +16,16 @@ class Experiment:
     def occupied(self) -> list[Path]:
         """What is already there, of the files and folders that a run writes or removes."""
         folders = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
-        files = self.config, self.final, self.kaldi_model, self.jobs, self.schedule, self.report
+        files = (
+            self.config,
+            self.final,
+            self.best,
+            self.kaldi_model,
+            self.jobs,
+            self.evaluations,
+            self.schedule,
+            self.report,
+        )
         paths = [*folders, *files, *self.logs.glob("train.*.log"), *self.root.glob("decode_*")]
         return [path for path in paths if path.exists()]
 
@@ -76,6 +85,14 @@ class Experiment:
         return self.root / "final.safetensors"
 
     @property
+    def evaluations(self) -> Path:
+        return self.root / "evaluations.jsonl"
+
+    @property
+    def best(self) -> Path:
+        return self.root / "best.safetensors"
+
+    @property
     def kaldi_model(self) -> Path:
         return self.root / "final.mdl"
 
@@ -90,8 +107,13 @@ class Experiment:
     def decoding(self, name: str) -> Path:
         return self.root / f"decode_{name}"
 
-    def posteriors(self, name: str, shard: int) -> Path:
-        return self.decoding(name) / "shards" / f"posteriors.{shard}.safetensors"
+    def posteriors(self, name: str) -> Path:
+        return self.decoding(name) / "shards"
+
+    @property
+    def choice(self) -> Path:
+        """The search, and the weights that the dev set chose for it."""
+        return self.decoding(DEV) / "weights.json"
 
     def hypotheses(self, name: str) -> Path:
         return self.decoding(name) / "hyp.txt"

@@ -71,7 +71,7 @@ OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 _OWN_OPTIONS = {
-    "ctc": "lexicon lm feature_type speeds frame_subsampling_factor hidden_dim dropout weight_decay "
+    "ctc": "lexicon alphabet lm lm_order search feature_type speeds frame_subsampling_factor hidden_dim dropout weight_decay "
     "frequency_mask time_mask",
     "ce": "lang ali graph online_ivector_dir init_model norm_vars splice_indexes pnorm_input_dim "
     "pnorm_output_dim bias_stddev presoftmax_prior_scale_power lda_dim within_class_factor add_layers_period "
@@ -96,7 +96,17 @@ class Options(BaseModel):
     dev: _Path | None = _option(None, "input", "A data directory on which weights are chosen.")
     test: _List[_Path] = _option([], "input", "Data directories to decode, separated by commas.")
     lexicon: _Path | None = _option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
+    alphabet: _Path | None = _option(
+        None, "input", "Characters to use as units. With no lexicon either, those of the training text."
+    )
     lm: _Path | None = _option(None, "input", "An ARPA language model.")
+    lm_order: int | None = _option(
+        None,
+        "input",
+        "Estimate an n-gram of this order from the training text. With no LM, it is 3.",
+        ge=1,
+        le=9,
+    )
     lang: _Path | None = _option(None, "input", "Kaldi's `lang` directory, which names the silence phones.")
     ali: _Path | None = _option(None, "input", "Kaldi's alignments of the training and dev data.")
     graph: _Path | None = _option(None, "input", "Kaldi's graph directory, with `HCLG.fst`, to decode with.")
@@ -183,8 +193,12 @@ class Options(BaseModel):
     )
     time_mask: float = _option(0.05, "train", "SpecAugment: the share of frames masked.", ge=0, le=0.5)
     max_models_combine: int = _option(20, "train", "The most late models that are combined.", ge=1)
+    early_stopping: int = _option(
+        0, "train", "Stop after this many iterations without a better dev WER. 0 is off.", ge=0
+    )
     seed: int = _option(0, "train", "Seeds the first weights, the shuffling and the noise.", ge=0, lt=2**32)
 
+    search: Literal["beam", "greedy"] = _option("beam", "search", "`greedy` needs no language model.")
     beam: float = _option(16.0, "search", "The search beam.", gt=0)
     max_active: int = _option(7000, "search", "The most states that the search keeps in a frame.", ge=2)
     lm_weights: _List[Annotated[float, Field(gt=0)]] = _option(
@@ -209,7 +223,20 @@ class Options(BaseModel):
     num_blocks: int | None = _option(
         None, "running", "Snakemake jobs that share the iterations. Unset: by the data's size.", ge=1, le=100
     )
+    wer_every: int = _option(5, "running", "Iterations between background dev WERs. 0 is off.", ge=0)
+    wer_utterances: int = _option(1000, "running", "The most dev utterances in a background WER.", ge=1)
+    nj: int | None = _option(
+        None,
+        "running",
+        "Jobs that share a set's search. Unset: by its duration and the cores.",
+        ge=1,
+        le=1000,
+    )
     hang_timeout: float = _option(600.0, "running", "Seconds until a silent worker is replaced.", gt=0)
+
+    @property
+    def estimated_order(self) -> int:
+        return self.lm_order or 3
 
     def speeds_of(self, name: str) -> list[float]:
         return self.speeds if name == TRAIN else [1.0]
@@ -269,6 +296,13 @@ class Options(BaseModel):
             raise KorchError(
                 "num_epochs=0 is not valid: it should be greater than or equal to 1. "
                 "Only an init_model can be decoded without training."
+            )
+        for one, other in (("lexicon", "alphabet"), ("lm", "lm_order")):
+            if getattr(self, one) and getattr(self, other):
+                raise KorchError(f"{other}= takes the place of {one}=. Leave one of them out.")
+        if self.early_stopping and not self.wer_every:
+            raise KorchError(
+                "early_stopping watches the dev WER, which wer_every=0 turns off. Drop one of them."
             )
         if self.num_jobs_initial > self.num_jobs_final:
             raise KorchError(

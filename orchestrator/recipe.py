@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from orchestrator.corpus.alphabet import Spelling, alphabet_of, read_alphabet
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.utterance import Corpus, Utterance
@@ -24,9 +25,10 @@ DOWNLOADS = Path("downloads")
 class Inputs:
     sets: dict[str, list[Utterance]]
     """By name: train, dev, then each test set."""
-    lexicon: Path | None
+    spelling: Spelling | None
+    """A run on Kaldi's alignments has none."""
     lm: Path | None
-    """Neither is there for a run on Kaldi's alignments."""
+    """Without one, a beam search estimates its own."""
 
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
@@ -65,12 +67,18 @@ def read_inputs(options: Options) -> Inputs:
     sets = {TRAIN: train, DEV: dev, **tests}
     if options.ali:
         return Inputs(sets, None, None)
-    lexicon, lm = options.lexicon or corpus.lexicon, options.lm or corpus.lm
-    if lexicon is None:
-        raise KorchError("there is no lexicon. Add lexicon=FILE, with a word and its phones on each line.")
-    if lm is None:
-        raise KorchError("there is no language model. Add lm=FILE, in ARPA format.")
-    return Inputs(sets, lexicon, lm)
+    lm = None if options.lm_order or options.search == "greedy" else options.lm or corpus.lm
+    return Inputs(sets, _spelling(options, corpus, train), lm)
+
+
+def _spelling(options: Options, corpus: Corpus, train: list[Utterance]) -> Spelling:
+    if options.alphabet:
+        return Spelling(alphabet=read_alphabet(options.alphabet))
+    if lexicon := options.lexicon or corpus.lexicon:
+        return Spelling(str(lexicon))
+    if alphabet := alphabet_of(word for each in train for word in each.words):
+        return Spelling(alphabet=alphabet)
+    raise KorchError("the training transcripts are all empty. Write each utterance's words after its id.")
 
 
 def data_dir_of(options: Options, name: str) -> Path:

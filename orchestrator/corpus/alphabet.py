@@ -1,14 +1,27 @@
 """Characters as the units, for a corpus that has no lexicon."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.corpus.lexicon import Lexicon, read_lexicon
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError
 
 WORD_END = "<space>"
 """The unit that follows every word."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How words become units: by the lexicon in `path`, or else by their characters."""
+
+    path: str | None = None
+    alphabet: Sequence[str] = ()
+
+    def lexicon(self, words: Iterable[str]) -> Lexicon:
+        """One that has as many of `words` as can be had."""
+        return read_lexicon(Path(self.path)) if self.path else spell(words, self.alphabet)
 
 
 def read_alphabet(path: Path) -> list[str]:

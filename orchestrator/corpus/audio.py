@@ -3,6 +3,7 @@
 import io
 import os
 import subprocess
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +103,11 @@ class AudioReader:
         if not np.isfinite(samples).all():
             raise _AudioError("the audio holds NaN or infinity. Replace it, or remove the utterance.")
         return np.multiply(samples, _FULL_SCALE, dtype=np.float32)
+
+
+def estimate_total_seconds(utterances: Sequence[Utterance], sampled: int) -> float:
+    sample = utterances[:: max(len(utterances) // sampled, 1)]
+    return sum(map(estimate_seconds, sample)) * len(utterances) / max(len(sample), 1)
 
 
 def estimate_seconds(utterance: Utterance) -> float:

@@ -22,6 +22,11 @@ class Lexicon:
     """If the words are spelled from one: all its units, used or not."""
 
     @property
+    def lacks(self) -> str:
+        """Begins a message about a word that is not in it."""
+        return "the alphabet cannot spell" if self.alphabet else "the lexicon lacks"
+
+    @property
     def units(self) -> list[str]:
         """Sorted. Column 0 of the network is blank, and column k is `units[k - 1]`."""
         used = {unit for variants in self.pronunciations.values() for v in variants for unit in v}

@@ -1,47 +1,62 @@
-"""The worker's side of decoding: runs the network over one shard of a set."""
+"""The worker's side of decoding: runs the network over utterances."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from orchestrator.decode.batching import bundles
 from orchestrator.decode.posteriors import write_posteriors
-from orchestrator.egs.pieces import in_length_order
 from orchestrator.errors import KorchError
 from orchestrator.slots.worker import JobContext
 from orchestrator.tensors import Array
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch, collate, read_ahead
+from orchestrator.train.models.network import Network
 
-_MINIBATCH_SIZE = 16
+
+def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
+    """One bundle of a set."""
+    # A pool that decodes runs no other task, so the weights stay as they were loaded.
+    network, description = lane.keep(
+        "final", payload["model"], lambda: lane.trained_network(payload["model"])
+    )
+    features = lane.features(payload["features"], description)
+    check_dimension(payload["features"], features.dim, description)
+    requests = lane.keep("bundles", features, lambda: bundles(features.frames))[payload["bundle"]]
+    scored = run_network(lane, network, features.__getitem__, requests, context)
+    write_posteriors(Path(payload["output"]), {features.ids[row]: matrix for row, matrix in scored})
+    return {"work": int(features.frames[np.concatenate(requests)].sum())}
+
+
+def check_dimension(source: str | Path, dim: int, description: Mapping[str, Any]) -> None:
+    if dim != description["feature_dim"]:
+        raise KorchError(
+            f"the features of {source} have {dim} dimensions, and the model takes "
+            f"{description['feature_dim']}. Make them with the config of the training data."
+        )
 
 
 @torch.no_grad()
-def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
-    network, description = lane.trained_network(payload["model"])
-    features = lane.features(payload["features"], description)
-    if features.dim != description["feature_dim"]:
-        raise KorchError(
-            f"the features of {payload['features']} have {features.dim} dimensions, and the model takes "
-            f"{description['feature_dim']}. Make the features of all sets with one config."
-        )
-    # Shards take turns through the utterances in order of length, so that they are equally long.
-    rows = np.argsort(features.frames, kind="stable")[payload["shard"] :: payload["shards"]]
-    requests = [rows[chosen] for chosen in in_length_order(features.frames[rows], _MINIBATCH_SIZE)]
+def run_network(
+    lane: Lane,
+    network: Network,
+    features: Callable[[int], Array],
+    requests: Sequence[Array],
+    context: JobContext,
+) -> Iterator[tuple[int, Array]]:
+    """Each row that the requests name, with its scores [output frame, unit]. A request is a minibatch."""
 
     def read(request: Array) -> Minibatch:
-        no_labels = [np.zeros(0)] * len(request)
-        matrices = [features[int(row)] for row in request]
+        matrices, no_labels = list(map(features, request.tolist())), [np.zeros(0)] * len(request)
         return collate(matrices, no_labels, network.subsampling, lane.device, network.margins)
 
-    matrices = []
-    for minibatch in read_ahead(lane.reader, read, requests):
+    for request, minibatch in zip(requests, read_ahead(lane.reader, read, requests), strict=True):
+        matrices = []
         for part in minibatch.to(lane.device).split(context.splits):
             padded = network.scores(network(part.features, part.output_frames)).cpu().numpy()
             matrices += [matrix[:count] for matrix, count in zip(padded, part.output_counts, strict=True)]
         context.heartbeat()
-    utterances = [features.ids[row] for row in np.concatenate(requests)]
-    write_posteriors(Path(payload["output"]), dict(zip(utterances, matrices, strict=True)))
-    return {"work": int(features.frames[rows].sum())}
+        yield from zip(request.tolist(), matrices, strict=True)

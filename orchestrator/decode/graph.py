@@ -87,7 +87,7 @@ def _warn_of_unpronounced(lexicon: Lexicon, lm: Path, vocabulary: set[str]) -> N
     missing = sorted(word for word in vocabulary - lexicon.pronunciations.keys() if not _is_marker(word))
     if missing:
         shown = " ".join(missing[:_WORDS_SHOWN]) + (" ..." if len(missing) > _WORDS_SHOWN else "")
-        warn(f"{lm}: the lexicon lacks {len(missing):,} of its words, which cannot be recognised: {shown}")
+        warn(f"{lm}: {lexicon.lacks} {len(missing):,} of its words, which cannot be recognised: {shown}")
 
 
 def _homophones(lexicon: Lexicon, word_labels: Mapping[str, int], counts: Mapping[str, int]) -> _Homophones:

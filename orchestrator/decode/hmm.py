@@ -1,22 +1,30 @@
 """Decoding with a graph that Kaldi made, whose input labels are transition ids."""
 
 import tempfile
+from functools import cached_property
 from pathlib import Path
 
 import kaldifst
 import numpy as np
 
 from orchestrator.corpus.lines import read_lines
+from orchestrator.corpus.table import read_table
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, write_symbols
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, KorchError
 from orchestrator.files import atomic_writer
-from orchestrator.kaldi.hclg import read_graph
-from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.kaldi.hclg import Graph, read_graph
+from orchestrator.kaldi.transitions import TransitionModel, read_transition_model
+from orchestrator.tensors import read_tensors, write_tensors
 
 
-def import_graph(source: Path, model_path: Path, directory: Path) -> list[Path]:
-    """Write it with labels that name pdfs, as the search reads them."""
+FORMAT_VERSION = 1
+
+_BOUNDARIES_FILE = "boundaries.safetensors"
+
+
+def import_graph(source: Path, model_path: Path, directory: Path, lang: Path | None = None) -> list[Path]:
+    """Write it with labels that name pdfs, as the search reads them. Word times need `lang`."""
     graph, model = read_graph(source / "HCLG.fst"), read_transition_model(model_path)
     if not graph.fits(model):
         problem = f"it was made for another tree than that of {model_path}. Make it with utils/mkgraph.sh"
@@ -27,6 +35,7 @@ def import_graph(source: Path, model_path: Path, directory: Path) -> list[Path]:
         raise InputError(
             source / "words.txt", None, f"it lacks the graph's word {missing[0]}. Give the graph's own."
         )
+    written = _write_boundaries(graph, model, lang / "phones/word_boundary.int", directory) if lang else []
     # Only the words that occur are kept, so gaps in the numbering do no harm.
     labels = labels[labels > 0]
     graph.arcs["output"] = np.searchsorted(labels, graph.arcs["output"], side="right")
@@ -35,7 +44,26 @@ def import_graph(source: Path, model_path: Path, directory: Path) -> list[Path]:
     write_symbols(directory / TOKENS_FILE, [str(pdf) for pdf in range(model.num_pdfs)])
     with atomic_writer(directory / GRAPH_FILE) as stream:
         stream.writelines(graph.encode())
-    return [directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE)]
+    return [*written, *(directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE))]
+
+
+def _write_boundaries(graph: Graph, model: TransitionModel, listing: Path, directory: Path) -> list[Path]:
+    """Which arcs begin a word. A phone's positions in a word share their pdfs, so the labels will not tell."""
+    if not listing.exists():
+        return []
+    places = read_table(listing, str)
+
+    def phones_at(*wanted: str) -> np.ndarray:
+        phones = [int(phone) for phone, place in places.items() if place in wanted and phone.isdecimal()]
+        return np.isin(model.ids.phone, phones)
+
+    begins_word = phones_at("begin", "singleton") & (model.ids.source == 0) & (model.ids.target != 0)
+    tensors = {
+        "word_starts": np.packbits(begins_word[graph.arcs["input"]]),
+        "pauses": np.isin(np.arange(model.num_pdfs), model.ids.pdf[phones_at("nonword")]),
+    }
+    write_tensors(directory / _BOUNDARIES_FILE, FORMAT_VERSION, tensors, {})
+    return [directory / _BOUNDARIES_FILE]
 
 
 def _read_words(path: Path) -> dict[int, str]:
@@ -55,16 +83,38 @@ class HmmSearcher(Searcher):
 
     def __init__(self, graph_directory: Path, beam: float, max_active: int) -> None:
         super().__init__(graph_directory, beam, max_active)
-        self._graphs = {0.0: self._graph}
+        self._graphs = {(0.0, False): self._graph}
 
     def _penalised(self, scores: np.ndarray, weights: Weights) -> tuple[kaldifst.StdConstFst, np.ndarray]:
         # Words can begin on arcs that read no frame, so the penalty cannot go into the scores.
-        penalty = weights.word_insertion_penalty
-        if penalty not in self._graphs:
+        return self._variant(weights.word_insertion_penalty, marked=False), scores
+
+    def _with_word_starts(
+        self, scores: np.ndarray, weights: Weights
+    ) -> tuple[kaldifst.StdConstFst, np.ndarray]:
+        return self._variant(weights.word_insertion_penalty, marked=True), np.hstack([scores, scores])
+
+    def _pauses(self) -> np.ndarray:
+        return self._boundaries["pauses"]
+
+    @cached_property
+    def _boundaries(self) -> dict[str, np.ndarray]:
+        if not (self._directory / _BOUNDARIES_FILE).exists():
+            raise KorchError(
+                f"{self._directory} cannot give word times, as its lang directory had no "
+                "phones/word_boundary.int. Train with position-dependent phones, or do without times."
+            )
+        return read_tensors(self._directory / _BOUNDARIES_FILE, FORMAT_VERSION).tensors
+
+    def _variant(self, penalty: float, *, marked: bool) -> kaldifst.StdConstFst:
+        if (penalty, marked) not in self._graphs:
             graph = read_graph(self._directory / GRAPH_FILE)
             graph.arcs["cost"][graph.arcs["output"] > 0] += penalty
+            if marked:
+                starts = np.unpackbits(self._boundaries["word_starts"], count=len(graph.arcs))
+                graph.arcs["input"][starts.view(bool)] += self._columns
             with tempfile.NamedTemporaryFile(prefix="korch-") as scratch:
                 scratch.writelines(graph.encode())
                 scratch.flush()
-                self._graphs[penalty] = kaldifst.StdConstFst.read(scratch.name)
-        return self._graphs[penalty], scores
+                self._graphs[penalty, marked] = kaldifst.StdConstFst.read(scratch.name)
+        return self._graphs[penalty, marked]

@@ -1,15 +1,17 @@
 """From a set's posteriors to its `hyp.txt` and `wer`. The dev set chooses the weights for all sets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.console import say
-from orchestrator.decode.hmm import HmmSearcher
-from orchestrator.decode.posteriors import read_posteriors
-from orchestrator.decode.scoring import format_wer, score
-from orchestrator.decode.search import Searcher, Weights
-from orchestrator.decode.sweep import choose_weights
+from orchestrator.corpus.table import read_table
+from orchestrator.decode import scorecard
+from orchestrator.decode.posteriors import read_shard
+from orchestrator.decode.scoring import Transcripts, format_wer, score
+from orchestrator.decode.search import Weights
+from orchestrator.decode.searchers import Search
+from orchestrator.decode.sweep import choose_weights, grid
 from orchestrator.experiment import DEV, Experiment
 from orchestrator.files import read_record, write_record, write_text
 from orchestrator.kaldi.table import write_table
@@ -17,20 +19,18 @@ from orchestrator.options import Options
 
 FORMAT_VERSION = 1
 
-Transcripts = Mapping[str, Sequence[str]]
+_WORST_UTTERANCES = 20
 
 
-def search_shard(experiment: Experiment, options: Options, name: str, shard: int) -> list[Path]:
+def search_shard(experiment: Experiment, options: Options, name: str, shard: int, shards: int) -> list[Path]:
     """The dev set is searched at every setting of the sweep, and a test set at the best one."""
-    settings = _sweep(options) if name == DEV else [_chosen_weights(experiment)]
-    searcher = (HmmSearcher if options.graph else Searcher)(
-        experiment.graph, options.beam, options.max_active
-    )
+    settings = grid(options) if name == DEV else [read_choice(experiment.choice)[1]]
+    searcher = Search.of(options).open(experiment.graph)
     found = {
         utterance: [" ".join(words) for words in searcher.decode(matrix, settings)]
-        for utterance, matrix in read_posteriors(experiment.posteriors(name, shard))
+        for utterance, matrix in read_shard(experiment.posteriors(name), shard, shards)
     }
-    path = _shard_path(experiment, name, shard)
+    path = _shard_path(experiment, name, shard, shards)
     write_record(path, FORMAT_VERSION, {"hypotheses": found})
     return [path]
 
@@ -38,7 +38,7 @@ def search_shard(experiment: Experiment, options: Options, name: str, shard: int
 def choose_on_dev(
     experiment: Experiment, options: Options, shards: int, references: Transcripts
 ) -> list[Path]:
-    settings = _sweep(options)
+    settings = grid(options)
     found = _read_shards(experiment, DEV, shards)
     counts = {setting: score(references, _column(found, k)) for k, setting in enumerate(settings)}
     best = choose_weights({setting: each.errors for setting, each in counts.items()})
@@ -48,45 +48,43 @@ def choose_on_dev(
     ]
     table = experiment.decoding(DEV) / "sweep.tsv"
     write_text(table, "lm_weight\tword_insertion_penalty\terrors\twer\n" + "".join(rows))
-    write_record(_weights_path(experiment), FORMAT_VERSION, asdict(best))
-    say(f"the dev set chose LM weight {best.lm_weight:g} and word penalty {best.word_insertion_penalty:g}")
+    write_record(experiment.choice, FORMAT_VERSION, {**asdict(best), "search": asdict(Search.of(options))})
+    if len(settings) > 1:
+        say(
+            f"the dev set chose LM weight {best.lm_weight:g} and word penalty {best.word_insertion_penalty:g}"
+        )
     hypotheses = _write_hypotheses(experiment, DEV, _column(found, settings.index(best)))
-    return [table, _weights_path(experiment), hypotheses]
+    return [table, experiment.choice, hypotheses]
+
+
+def read_choice(path: Path) -> tuple[Search, Weights]:
+    fields = read_record(path, FORMAT_VERSION)
+    return Search(**fields.pop("search")), Weights(**fields)
 
 
 def gather_hypotheses(experiment: Experiment, name: str, shards: int) -> list[Path]:
     return [_write_hypotheses(experiment, name, _column(_read_shards(experiment, name, shards), 0))]
 
 
-def write_wer(
-    experiment: Experiment, name: str, references: Transcripts, hypotheses: Transcripts
-) -> list[Path]:
-    write_text(experiment.wer(name), format_wer(score(references, hypotheses)))
-    return [experiment.wer(name)]
+def write_scores(experiment: Experiment, name: str, references: Transcripts) -> list[Path]:
+    hypotheses = read_table(experiment.hypotheses(name), str.split)
+    speakers = read_table(experiment.data(name) / "utt2spk", str)
+    card = scorecard.Scorecard(references, hypotheses, speakers, _WORST_UTTERANCES)
+    text, record = (experiment.decoding(name) / f"scores.{suffix}" for suffix in ("txt", "json"))
+    write_text(text, card.text())
+    write_record(record, scorecard.FORMAT_VERSION, card.fields())
+    write_text(experiment.wer(name), format_wer(card.words))
+    return [experiment.wer(name), text, record]
 
 
-def _sweep(options: Options) -> list[Weights]:
-    return sorted(
-        {Weights(lm, word) for lm in options.lm_weights for word in options.word_insertion_penalties}
-    )
-
-
-def _weights_path(experiment: Experiment) -> Path:
-    return experiment.decoding(DEV) / "weights.json"
-
-
-def _chosen_weights(experiment: Experiment) -> Weights:
-    return Weights(**read_record(_weights_path(experiment), FORMAT_VERSION))
-
-
-def _shard_path(experiment: Experiment, name: str, shard: int) -> Path:
-    return experiment.posteriors(name, shard).with_name(f"hypotheses.{shard}.json")
+def _shard_path(experiment: Experiment, name: str, shard: int, shards: int) -> Path:
+    return experiment.posteriors(name) / f"hypotheses.{shard + 1}_of_{shards}.json"
 
 
 def _read_shards(experiment: Experiment, name: str, shards: int) -> dict[str, list[str]]:
     found = {}
     for shard in range(shards):
-        found.update(read_record(_shard_path(experiment, name, shard), FORMAT_VERSION)["hypotheses"])
+        found.update(read_record(_shard_path(experiment, name, shard, shards), FORMAT_VERSION)["hypotheses"])
     return found
 
 

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import kaldi_decoder
 import kaldifst
 import numpy as np
 
+from orchestrator.corpus.alphabet import WORD_END
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, read_symbols
 from orchestrator.errors import DamagedFileError, KorchError
 
@@ -34,6 +37,24 @@ class Weights:
             )
 
 
+class Span(NamedTuple):
+    """A word or a unit, from its first output frame to the one after its last."""
+
+    text: str
+    first: int
+    end: int
+
+
+def check_scores(log_posteriors: np.ndarray, columns: int, graph_directory: Path) -> None:
+    if log_posteriors.shape[1:] != (columns,):
+        raise KorchError(
+            f"the graph in {graph_directory} reads {columns} outputs a frame, "
+            f"but the network gives {log_posteriors.shape[-1]}. Use the lexicon that it was trained with."
+        )
+    if not log_posteriors.max() < math.inf:
+        raise KorchError("the network's output is not finite. Train again with a lower learning rate.")
+
+
 class Searcher:
     labels_per_column = 2
 
@@ -44,7 +65,8 @@ class Searcher:
         self._max_active = min(max_active, 2**31 - 1)
         self._directory = graph_directory
         self._words = read_symbols(graph_directory / WORDS_FILE)
-        self._columns = len(read_symbols(graph_directory / TOKENS_FILE)[1:]) // self.labels_per_column
+        self._tokens = read_symbols(graph_directory / TOKENS_FILE)[1:]
+        self._columns = len(self._tokens) // self.labels_per_column
         self._graph = kaldifst.StdConstFst.read(str(graph_directory / GRAPH_FILE))
         if self._graph is None:
             raise DamagedFileError(graph_directory / GRAPH_FILE, "it is missing, cut short or overwritten")
@@ -53,22 +75,46 @@ class Searcher:
         """The best words under each setting, from `log_posteriors` of shape [frames, units + 1]."""
         if len(log_posteriors) == 0:
             return [[] for _ in weights]
-        if log_posteriors.shape[1:] != (self._columns,):
-            raise KorchError(
-                f"the graph in {self._directory} reads {self._columns} outputs a frame, "
-                f"but the network gives {log_posteriors.shape[-1]}. Use the lexicon that it was trained with."
-            )
-        if not log_posteriors.max() < math.inf:
-            raise KorchError("the network's output is not finite. Train again with a lower learning rate.")
-        floored = np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR, dtype=np.float32)
-        return [self._best_words(floored, setting) for setting in weights]
+        floored = self._floored(log_posteriors)
+        return [self._best_path(*self._penalised(floored, setting), setting)[0] for setting in weights]
+
+    def timed(self, log_posteriors: np.ndarray, weights: Weights) -> list[Span]:
+        """The words that `decode` gives, each from its first unit to its last."""
+        if len(log_posteriors) == 0:
+            return []
+        graph, scores = self._with_word_starts(self._floored(log_posteriors), weights)
+        words, labels = self._best_path(graph, scores, weights)
+        is_start, columns = np.divmod(np.array(labels) - 1, self._columns)
+        spoken = ~self._pauses()[columns]
+        # A path that stops short of a sentence's end can have named a word that it has not begun.
+        starts = [*np.flatnonzero(is_start).tolist(), *[len(labels)] * (len(words) + 1)]
+        return [
+            Span(word, first, first + int(np.flatnonzero(spoken[first:following]).max(initial=-1)) + 1)
+            for word, (first, following) in zip(words, pairwise(starts), strict=False)
+        ]
+
+    def _floored(self, log_posteriors: np.ndarray) -> np.ndarray:
+        check_scores(log_posteriors, self._columns, self._directory)
+        return np.asarray(np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR, dtype=np.float32))
+
+    def _pauses(self) -> np.ndarray:
+        """For each column, whether it stands between words."""
+        return np.array([True, *(token == WORD_END for token in self._tokens[1 : self._columns])])
+
+    def _with_word_starts(
+        self, scores: np.ndarray, weights: Weights
+    ) -> tuple[kaldifst.StdConstFst, np.ndarray]:
+        """As `_penalised`, with a second run of labels on the arcs that begin a word."""
+        return self._penalised(scores, weights)
 
     def _penalised(self, scores: np.ndarray, weights: Weights) -> tuple[kaldifst.StdConstFst, np.ndarray]:
         """The graph, and the scores of its labels, with the word insertion penalty in one of them."""
         return self._graph, np.hstack([scores, scores - np.float32(weights.word_insertion_penalty)])
 
-    def _best_words(self, log_posteriors: np.ndarray, weights: Weights) -> list[str]:
-        graph, scores = self._penalised(log_posteriors, weights)
+    def _best_path(
+        self, graph: kaldifst.StdConstFst, scores: np.ndarray, weights: Weights
+    ) -> tuple[list[str], list[int]]:
+        """Its words, and its input label in each frame."""
         # The graph's weights are fixed, so every other cost is divided by the LM weight.
         scores = scores / np.float32(weights.lm_weight)
         options = kaldi_decoder.FasterDecoderOptions(
@@ -81,5 +127,5 @@ class Searcher:
         decoder = kaldi_decoder.FasterDecoder(graph, options)
         decoder.decode(kaldi_decoder.DecodableCtc(scores))
         _, best_path = decoder.get_best_path()
-        _, _, word_labels, _ = kaldifst.get_linear_symbol_sequence(best_path)
-        return [self._words[label] for label in word_labels]
+        _, frame_labels, word_labels, _ = kaldifst.get_linear_symbol_sequence(best_path)
+        return [self._words[label] for label in word_labels], frame_labels

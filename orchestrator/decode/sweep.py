@@ -1,9 +1,21 @@
 """The grid of weights that the dev set tries, and the choice among them."""
 
 from collections.abc import Mapping
-from statistics import fmean
+from statistics import fmean, median_low
 
 from orchestrator.decode.search import Weights
+from orchestrator.options import Options
+
+
+def grid(options: Options) -> list[Weights]:
+    if options.search == "greedy":
+        return [Weights(1, 0)]
+    penalties = options.word_insertion_penalties
+    return sorted({Weights(weight, penalty) for weight in options.lm_weights for penalty in penalties})
+
+
+def middle_of_grid(options: Options) -> Weights:
+    return Weights(median_low(options.lm_weights), median_low(options.word_insertion_penalties))
 
 
 def choose_weights(errors: Mapping[Weights, int]) -> Weights:

@@ -14,6 +14,7 @@ from orchestrator.files import write_text
 GRAPH_FILE = "TLG.fst"
 WORDS_FILE = "words.txt"
 TOKENS_FILE = "tokens.txt"
+ESTIMATED_LM_FILE = "lm.arpa"
 
 EPSILON = 0
 

@@ -54,13 +54,13 @@ def write_egs(
     def labels_or_fault(row: int) -> Array | str:
         words = transcripts[features.source_ids[row]]
         if unknown := [word for word in words if word not in spelling]:
-            return f"the lexicon lacks {unknown[0]!r}"
+            return f"{lexicon.lacks} {unknown[0]!r}"
         sequence = [label for word in words for label in spelling[word]]
         if -(-int(features.frames[row]) // subsampling) < _outputs_needed(sequence):
             return "its audio is too short for its transcript"
         return np.array(sequence, np.int32)
 
-    advice = "Check that the lexicon matches the transcripts, also in case."
+    advice = "Check that the lexicon or alphabet matches the transcripts, also in case."
     return write_index(directory, name, features, labels_or_fault, units, advice)
 
 

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
-from orchestrator.corpus.audio import AudioReader, estimate_seconds
+from orchestrator.corpus.audio import AudioReader, estimate_total_seconds
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 from orchestrator.features import layout
@@ -60,8 +60,7 @@ def estimate_bytes(utterances: Sequence[Utterance], config: FeatureConfig, speed
     from_audio = [each for each in utterances if not each.features]
     copies = len(from_audio) * len(speeds) + len(utterances) - len(from_audio)
     frame_bytes = config.dim * _FLOAT_BYTES
-    sample = from_audio[:: max(len(from_audio) // _ESTIMATE_SAMPLE, 1)]
-    seconds = sum(map(estimate_seconds, sample)) * len(from_audio) / max(len(sample), 1)
+    seconds = estimate_total_seconds(from_audio, _ESTIMATE_SAMPLE)
     frames = sum(seconds / speed for speed in speeds) / config.frame_shift_seconds
     return round(frames * frame_bytes + copies * (_BOOKKEEPING_BYTES + 2 * frame_bytes))
 

@@ -4,7 +4,6 @@ Each imports its own stage, since a job's process runs one action, and most are 
 """
 
 import shutil
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.console import say
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
-from orchestrator.corpus.lexicon import read_lexicon
 from orchestrator.corpus.table import read_table
 from orchestrator.experiment import DEV, TRAIN
 from orchestrator.files import write_text
@@ -85,28 +83,31 @@ class Actions:
         from orchestrator.egs.index import write_egs
         from orchestrator.features.store import FeatureSet
 
-        assert self._orders.lexicon
-        lexicon = read_lexicon(self._orders.lexicon)
+        assert self._orders.spelling
+        texts = {name: self._text(name) for name in (TRAIN, DEV)}
+        words = (word for text in texts.values() for words in text.values() for word in words)
+        lexicon = self._orders.spelling.lexicon(words)
         subsampling = self._options.frame_subsampling_factor
         written = []
-        for name in (TRAIN, DEV):
+        for name, text in texts.items():
             features = FeatureSet(self._experiment.features(name), "none")
-            written += write_egs(self._experiment.egs, name, features, self._text(name), lexicon, subsampling)
+            written += write_egs(self._experiment.egs, name, features, text, lexicon, subsampling)
         return written
 
     def make_graph(self) -> list[Path]:
-        from orchestrator.decode.graph import build_graph
+        from orchestrator.decode.vocabulary import prepare_search
 
-        assert self._orders.lexicon and self._orders.lm
-        counts = Counter(word for words in self._text(TRAIN).values() for word in words)
-        lexicon = read_lexicon(self._orders.lexicon)
-        return build_graph(lexicon, self._orders.lm, self._experiment.graph, counts)
+        orders, text = self._orders, self._text(TRAIN).values()
+        assert orders.spelling
+        return prepare_search(self._options, orders.spelling, orders.lm, text, self._experiment.graph)
 
     def import_graph(self) -> list[Path]:
         from orchestrator.decode.hmm import import_graph
 
         assert self._options.graph and self._options.ali
-        return import_graph(self._options.graph, self._options.ali / "final.mdl", self._experiment.graph)
+        return import_graph(
+            self._options.graph, self._options.ali / "final.mdl", self._experiment.graph, self._options.lang
+        )
 
     def write_schedule(self) -> list[Path]:
         plan = self._plan()
@@ -142,29 +143,17 @@ class Actions:
 
         return export_nnet2(self._experiment, self._options)
 
-    def forward(self, name: str, shards: int) -> list[Path]:
-        from orchestrator.slots.pool import Job
+    def forward(self, name: str) -> list[Path]:
+        from orchestrator.decode.dispatch import ForwardPass
 
-        outputs = [self._experiment.posteriors(name, shard) for shard in range(shards)]
-        payload = {
-            "task": "forward",
-            "model": str(self._experiment.final),
-            "features": str(self._experiment.features(name)),
-            "shards": shards,
-        }
-        logs = self._experiment.logs
-        jobs = [
-            Job({**payload, "shard": shard, "output": str(output)}, logs / f"forward.{name}.{shard}.log")
-            for shard, output in enumerate(outputs)
-        ]
-        with self._pool(shards) as pool:
-            list(pool.run(jobs))
-        return outputs
+        forward_pass = ForwardPass(self._experiment, name)
+        with self._pool(len(forward_pass.jobs)) as pool:
+            return forward_pass.run(pool)
 
-    def search(self, name: str, shard: int) -> list[Path]:
+    def search(self, name: str, shard: int, shards: int) -> list[Path]:
         from orchestrator.decode.hypotheses import search_shard
 
-        return search_shard(self._experiment, self._options, name, shard)
+        return search_shard(self._experiment, self._options, name, shard, shards)
 
     def gather_hypotheses(self, name: str, shards: int) -> list[Path]:
         from orchestrator.decode.hypotheses import choose_on_dev, gather_hypotheses
@@ -174,10 +163,9 @@ class Actions:
         return gather_hypotheses(self._experiment, name, shards)
 
     def score(self, name: str) -> list[Path]:
-        from orchestrator.decode.hypotheses import write_wer
+        from orchestrator.decode.hypotheses import write_scores
 
-        hypotheses = read_table(self._experiment.hypotheses(name), str.split)
-        return write_wer(self._experiment, name, self._text(name), hypotheses)
+        return write_scores(self._experiment, name, self._text(name))
 
     def report(self, sets: list[str]) -> list[Path]:
         from orchestrator.monitor.report import write_report

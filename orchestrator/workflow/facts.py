@@ -16,6 +16,7 @@ from orchestrator.workflow.digests import Digests, digest_lines
 Facts = Mapping[str, Any]
 
 FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
+ALPHABET = "the alphabet"
 SETS, PATHS = "the list of sets", "the audio's location"
 ALIGNMENTS, KALDI_GRAPH, INIT_MODEL = "the alignments", "the decoding graph", "the model to start from"
 
@@ -61,10 +62,16 @@ def gather_facts(
         facts[audio(name)] = digest_lines(_sound(each, contents) for each in members)
         facts[archives(name)] = digest_lines(each.features for each in members if each.features)
         facts[transcripts(name)] = digest_lines(" ".join((each.id, *each.words)) for each in members)
-    if lexicon is None or inputs.lm is None:
+    if lexicon is None:
         return facts
-    facts[LEXICON] = digest_lines(sorted(lexicon.pronunciations.items()))
-    facts[LM] = digests.of([inputs.lm])[inputs.lm]
+    if lexicon.alphabet:
+        facts[ALPHABET] = digest_lines(lexicon.units)
+    else:
+        facts[LEXICON] = digest_lines(sorted(lexicon.pronunciations.items()))
+    if inputs.lm:
+        facts[LM] = digests.of([inputs.lm])[inputs.lm]
+    elif options.search != "greedy":
+        facts[LM] = f"a {options.estimated_order}-gram of the training text"
     for name in (TRAIN, DEV):
         # Words that only the decoder knows, and further pronunciations, do not touch training.
         words = sorted({word for each in inputs.sets[name] for word in each.words})

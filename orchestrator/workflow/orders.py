@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from orchestrator.corpus.alphabet import Spelling
 from orchestrator.experiment import Experiment
 from orchestrator.features.config import FeatureConfig
 from orchestrator.files import read_record, write_record, write_text
@@ -19,7 +20,7 @@ EXIT_REPORTED = 3
 class Orders:
     options: Options
     steps: list[Step]
-    lexicon: Path | None
+    spelling: Spelling | None
     lm: Path | None
     feature_config: FeatureConfig
     gpus: int | None
@@ -33,7 +34,7 @@ class Orders:
         fields: dict[str, object] = {
             "options": self.options.model_dump(mode="json"),
             "steps": [asdict(step) | {"facts": []} for step in self.steps],
-            "lexicon": self.lexicon and str(self.lexicon),
+            "spelling": self.spelling and asdict(self.spelling),
             "lm": self.lm and str(self.lm),
             "feature_config": asdict(self.feature_config),
             "gpus": self.gpus,
@@ -47,7 +48,7 @@ class Orders:
         return Orders(
             Options(**fields["options"]),
             [Step(**step) for step in fields["steps"]],
-            fields["lexicon"] and Path(fields["lexicon"]),
+            fields["spelling"] and Spelling(**fields["spelling"]),
             fields["lm"] and Path(fields["lm"]),
             FeatureConfig(**fields["feature_config"]),
             fields["gpus"],

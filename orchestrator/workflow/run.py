@@ -5,7 +5,6 @@ from pathlib import Path
 
 from orchestrator.console import say
 from orchestrator.corpus.arpa import check_arpa
-from orchestrator.corpus.lexicon import read_lexicon
 from orchestrator.disk import require_space
 from orchestrator.errors import KorchError
 from orchestrator.experiment import DEV, TRAIN
@@ -22,31 +21,36 @@ from orchestrator.workflow.orders import Orders, clear_failures
 from orchestrator.workflow.position import position
 from orchestrator.workflow.provenance import write_provenance
 from orchestrator.workflow.rewind import rewind
+from orchestrator.workflow.sharding import search_shards
 from orchestrator.workflow.stamps import Stamps
 from orchestrator.workflow.steps import COMBINE, LAST_BLOCK, SCHEDULE, Step, plan_steps, step_name
 from orchestrator.workflow.survey import Survey, Surveyor
 
 
 class Run:
-    def __init__(self, options: Options) -> None:
-        """Reads the user's input, so that its faults show before any job starts."""
+    def __init__(self, options: Options, cores: int | None = None) -> None:
+        """Reads the user's input, so that its faults show before any job starts. A queue has no `cores`."""
         self.options = options
         self.experiment = locate(options)
         self.inputs = read_inputs(options)
         self.feature_config = read_feature_config(options.feature_type, feature_config_path(options))
-        self.lexicon = read_lexicon(self.inputs.lexicon) if self.inputs.lexicon else None
+        sets, spelling = self.inputs.sets, self.inputs.spelling
+        words = (word for name in (TRAIN, DEV) for each in sets[name] for word in each.words)
+        self.lexicon = spelling.lexicon(words) if spelling else None
         self.kaldi = None
         if options.ali:
             # Imported late, since it needs numpy.
             from orchestrator.workflow.kaldi_recipe import KaldiRecipe
 
             self.kaldi = KaldiRecipe(options, self.inputs)
-        elif self.inputs.lm:
-            check_arpa(self.inputs.lm)
-            train = self.inputs.sets[TRAIN]
+        else:
+            if self.inputs.lm:
+                check_arpa(self.inputs.lm)
+            train = sets[TRAIN]
             check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
         self._protect_users_files()
-        self.steps = plan_steps(options, {name: len(each) for name, each in self.inputs.sets.items()})
+        searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
+        self.steps = plan_steps(options, {name: len(each) for name, each in sets.items()}, searches)
 
     def survey(self) -> Survey:
         self._digests = Digests(self.experiment.stamps / "digests.json")
@@ -76,7 +80,7 @@ class Run:
         write_provenance(self.experiment, self.options)
         inputs = self.inputs
         orders = Orders(
-            self.options, self.steps, inputs.lexicon, inputs.lm, self.feature_config, gpus, enrolment
+            self.options, self.steps, inputs.spelling, inputs.lm, self.feature_config, gpus, enrolment
         )
         orders.write(self.experiment)
 

@@ -34,10 +34,14 @@ class Step:
     follows: list[str] = field(default_factory=list)
     """Steps that may not give the same bits twice, so that this one is redone whenever they are."""
     on_slots: bool = False
+    part_of: str | None = None
+    """The only step that reads the result. While that one stands, its work may be cut into other parts."""
 
 
-def plan_steps(options: Options, sizes: Mapping[str, int]) -> list[Step]:
-    """In an order that they can run in. `sizes` has each set's number of utterances."""
+def plan_steps(
+    options: Options, sizes: Mapping[str, int], searches: Mapping[str, int] | None = None
+) -> list[Step]:
+    """In an order that they can run in. By set: its number of utterances, and of jobs for its search."""
     planner = _Planner(options, sizes)
     steps = [
         planner.data(),
@@ -46,7 +50,7 @@ def plan_steps(options: Options, sizes: Mapping[str, int]) -> list[Step]:
         *planner.graph(),
         *planner.training(),
         *planner.export(),
-        *(step for name in planner.scored for step in planner.decoding(name)),
+        *(step for name in planner.scored for step in planner.decoding(name, (searches or {}).get(name, 1))),
         planner.report(),
     ]
     if len({step.name for step in steps}) < len(steps):
@@ -64,13 +68,22 @@ def input_facts(name: str) -> list[str]:
 
 
 def example_facts(name: str) -> list[str]:
-    labels = [facts.transcripts(name), facts.pronunciations(name), facts.ALIGNMENTS]
+    labels = [facts.ALPHABET, facts.transcripts(name), facts.pronunciations(name), facts.ALIGNMENTS]
     return [*input_facts(name), *labels, *names_in("egs")]
 
 
 TRAINING_FACTS = [*example_facts(TRAIN), facts.INIT_MODEL, *names_in("data", "network", "train")]
 MODEL_FACTS = [*TRAINING_FACTS, *example_facts(DEV)]
-_GRAPH_FACTS = [facts.LEXICON, facts.LM, facts.transcripts(TRAIN), facts.KALDI_GRAPH, facts.ALIGNMENTS]
+_GRAPH_FACTS = [
+    "search",
+    facts.LEXICON,
+    facts.ALPHABET,
+    facts.LM,
+    facts.transcripts(TRAIN),
+    facts.KALDI_GRAPH,
+    facts.ALIGNMENTS,
+]
+SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
 
 
 def step_name(action: str, name: str, *shard: int) -> str:
@@ -141,19 +154,19 @@ class _Planner:
         if self._options.ali:
             yield Step("export.nnet2", "combine", "export_nnet2", {}, MODEL_FACTS, [COMBINE], [COMBINE])
 
-    def decoding(self, name: str) -> Iterator[Step]:
-        whole = {"name": name, "shards": self._shards[name]}
+    def decoding(self, name: str, shards: int) -> Iterator[Step]:
         forward, depends = step_name("forward", name), [*MODEL_FACTS, *input_facts(name)]
         inputs = [COMBINE, *self._features(name)]
-        yield Step(forward, "decode", "forward", whole, depends, inputs, [COMBINE], on_slots=True)
+        yield Step(forward, "decode", "forward", {"name": name}, depends, inputs, [COMBINE], on_slots=True)
 
-        depends = [*depends, *_GRAPH_FACTS, *names_in("search", "sweep")]
+        depends = [*depends, *SEARCH_FACTS]
         inputs = [forward] if name == DEV else [forward, step_name("hyp", DEV)]
-        parts = [step_name("search", name, shard) for shard in range(self._shards[name])]
+        gathered, whole = step_name("hyp", name), {"name": name, "shards": shards}
+        parts = [f"{step_name('search', name)}.{shard + 1}_of_{shards}" for shard in range(shards)]
         for shard, part in enumerate(parts):
-            yield Step(part, "decode", "search", {"name": name, "shard": shard}, depends, inputs, [forward])
-        gathered = step_name("hyp", name)
-        yield Step(gathered, "decode", "gather_hypotheses", whole, depends, parts, parts)
+            arguments = {**whole, "shard": shard}
+            yield Step(part, "decode", "search", arguments, depends, inputs, [forward], part_of=gathered)
+        yield Step(gathered, "decode", "gather_hypotheses", whole, depends, parts, [forward])
 
         depends = [*depends, facts.transcripts(name)]
         yield Step(

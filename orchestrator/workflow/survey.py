@@ -57,6 +57,9 @@ class Surveyor:
             # Once training is through, it does not matter how it would be cut into blocks today.
             if not current and not (trained_through and step.action == last_block.action):
                 survey.pending[step.name] = reason
+        for step in steps:
+            if step.part_of and step.part_of not in survey.pending:
+                survey.pending.pop(step.name, None)
         self._excuse_moved_audio(steps, survey)
         return survey
 

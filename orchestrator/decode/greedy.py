@@ -1,0 +1,80 @@
+"""Greedy CTC search: the likeliest unit of each frame, with no language model."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.corpus.alphabet import WORD_END
+from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.decode.search import Span, Weights, check_scores
+from orchestrator.files import read_record, write_record
+
+FORMAT_VERSION = 1
+
+UNKNOWN_WORD = "<unk>"
+_FILE = "spellings.json"
+
+
+def write_spellings(lexicon: Lexicon, directory: Path, word_counts: Mapping[str, int]) -> list[Path]:
+    """Of homophones, only the most frequent can be told. Characters need no list of words."""
+    words: dict[str, str] = {}
+    if not lexicon.alphabet:
+        for word in sorted(lexicon.pronunciations, key=lambda word: (-word_counts.get(word, 0), word)):
+            for pronunciation in lexicon.pronunciations[word]:
+                words.setdefault(" ".join(pronunciation), word)
+    write_record(directory / _FILE, FORMAT_VERSION, {"units": lexicon.units, "words": words})
+    return [directory / _FILE]
+
+
+class GreedySearcher:
+    def __init__(self, directory: Path) -> None:
+        stored = read_record(directory / _FILE, FORMAT_VERSION)
+        self._directory = directory
+        self._units: list[str] = stored["units"]
+        self._words = {tuple(phones.split()): word for phones, word in stored["words"].items()}
+        self._longest = max(map(len, self._words), default=0)
+
+    def decode(self, log_posteriors: np.ndarray, weights: Sequence[Weights]) -> list[list[str]]:
+        return [[span.text for span in self.timed(log_posteriors, setting)] for setting in weights]
+
+    def timed(self, log_posteriors: np.ndarray, weights: Weights) -> list[Span]:
+        """The weights play no part."""
+        if len(log_posteriors) == 0:
+            return []
+        check_scores(log_posteriors, len(self._units) + 1, self._directory)
+        units, end = [], 0
+        for column, run in groupby(log_posteriors.argmax(1).tolist()):
+            first, end = end, end + len(list(run))
+            if column:
+                units.append(Span(self._units[column - 1], first, end))
+        return self._look_up(units) if self._words else _spell(units)
+
+    def _look_up(self, phones: list[Span]) -> list[Span]:
+        """The cut into words that leaves the fewest phones over, and then has the fewest words."""
+        names = tuple(phone.text for phone in phones)
+        # For each number of phones: the cost so far, where the last step began, and its word.
+        best: list[tuple[tuple[int, int], int, str | None]] = [((0, 0), 0, None)]
+        for end in range(1, len(names) + 1):
+            over, words = best[end - 1][0]
+            best.append(((over + 1, words), end - 1, None))
+            for start in range(max(end - self._longest, 0), end):
+                over, words = best[start][0]
+                if (word := self._words.get(names[start:end])) and (over, words + 1) < best[end][0]:
+                    best[end] = (over, words + 1), start, word
+        spans: list[Span] = []
+        end, unknown_follows = len(names), False
+        while end:
+            _, start, word = best[end]
+            if word is None and unknown_follows:
+                spans.append(Span(UNKNOWN_WORD, phones[start].first, spans.pop().end))
+            else:
+                spans.append(Span(word or UNKNOWN_WORD, phones[start].first, phones[end - 1].end))
+            end, unknown_follows = start, word is None
+        return spans[::-1]
+
+
+def _spell(characters: list[Span]) -> list[Span]:
+    words = (list(run) for is_gap, run in groupby(characters, lambda c: c.text == WORD_END) if not is_gap)
+    return [Span("".join(each.text for each in word), word[0].first, word[-1].end) for word in words]

@@ -1,0 +1,27 @@
+"""From the user's lexicon or alphabet, and language model or text, to what the search reads."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from orchestrator.corpus.alphabet import Spelling
+from orchestrator.corpus.arpa import check_arpa
+from orchestrator.decode.graph import build_graph
+from orchestrator.decode.greedy import write_spellings
+from orchestrator.decode.ngram import estimate_arpa
+from orchestrator.decode.symbols import ESTIMATED_LM_FILE
+from orchestrator.options import Options
+
+
+def prepare_search(
+    options: Options, spelling: Spelling, lm: Path | None, text: Collection[Sequence[str]], directory: Path
+) -> list[Path]:
+    """`text` is the training transcripts, from which a model is estimated if there is no `lm`."""
+    counts = Counter(word for words in text for word in words)
+    lexicon = spelling.lexicon([*counts, *(check_arpa(lm) if lm else ())])
+    if options.search == "greedy":
+        return write_spellings(lexicon, directory, counts)
+    if lm:
+        return build_graph(lexicon, lm, directory, counts)
+    lm = estimate_arpa(text, lexicon.pronunciations, options.estimated_order, directory / ESTIMATED_LM_FILE)
+    return [lm, *build_graph(lexicon, lm, directory, counts)]
