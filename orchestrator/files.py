@@ -1,11 +1,14 @@
 """Files that appear whole or not at all, and carry the version of their format."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import xxhash
 
 from orchestrator.errors import DamagedFileError, KorchError
 
@@ -50,6 +53,11 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,7 +3,9 @@
 import io
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -46,52 +48,83 @@ class _AudioError(Exception):
     """The cause and the fix, still without the place."""
 
 
+class _Opened(NamedTuple):
+    sound: soundfile.SoundFile
+    has_mp3_length: bool
+
+    def check_whole(self, missing_samples: int) -> None:
+        if self.sound.format == "MP3":
+            missing_samples = missing_samples - _MP3_SLACK_SAMPLES if self.has_mp3_length else 0
+        if missing_samples > 0:
+            raise _AudioError(_CUT)
+
+
+@contextmanager
+def _naming(audio: str | Path, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except soundfile.LibsndfileError as error:
+        problem = (
+            f"cannot decode the audio ({error.error_string.rstrip('.')}). "
+            "Copy it again, or convert it to WAV, FLAC, Ogg or MP3."
+        )
+    except OSError as error:
+        problem = f"cannot read the audio: {error.strerror}."
+    except _AudioError as error:
+        problem = str(error)
+    else:
+        return
+    raise InputError(audio, None, subject + problem) from None
+
+
 class AudioReader:
     """Keeps the output of the last pipe, so that the segments of a recording run its command once."""
 
     def __init__(self, channel: int | None = None) -> None:
-        """Without a `channel`, the channels are averaged."""
-        self._channel = channel
+        """Without a `channel`, or with Kaldi's -1, the channels are averaged."""
+        self._channel = None if channel == -1 else channel
         self._last_pipe = ("", b"")
 
     def read(self, utterance: Utterance) -> Audio:
         if utterance.audio is None:
             raise InputError(utterance.id, None, "the utterance has no audio. Add it to wav.scp.")
-        try:
-            return self._decode(utterance.audio, utterance.segment)
-        except soundfile.LibsndfileError as error:
-            problem = (
-                f"cannot decode the audio ({error.error_string.rstrip('.')}). "
-                "Copy it again, or convert it to WAV, FLAC, Ogg or MP3."
-            )
-        except OSError as error:
-            problem = f"cannot read the audio: {error.strerror}."
-        except _AudioError as error:
-            problem = str(error)
-        raise InputError(utterance.audio, None, f"utterance {utterance.id}: {problem}")
+        with (
+            _naming(utterance.audio, f"utterance {utterance.id}: "),
+            self._open(utterance.audio, piped=is_pipe(utterance.audio)) as opened,
+        ):
+            channels, missing = _read_segment(opened.sound, utterance.segment)
+            opened.check_whole(missing)
+            return Audio(self._mono(channels), opened.sound.samplerate)
 
-    def _decode(self, audio: str, segment: tuple[float, float] | None) -> Audio:
-        if is_pipe(audio) and self._last_pipe[0] != audio:
+    def blocks(self, path: Path, seconds: float) -> Iterator[Audio]:
+        """A file of any length, so much at a time."""
+        with _naming(path, ""), self._open(str(path), piped=False) as opened:
+            sound, missing = opened.sound, opened.sound.frames
+            while len(channels := sound.read(round(seconds * sound.samplerate), "float32", always_2d=True)):
+                missing -= len(channels)
+                yield Audio(self._mono(channels), sound.samplerate)
+            opened.check_whole(missing)
+
+    @contextmanager
+    def _open(self, audio: str, *, piped: bool) -> Iterator[_Opened]:
+        if piped and self._last_pipe[0] != audio:
             self._last_pipe = (audio, _run_pipe(audio))
-        with io.BytesIO(self._last_pipe[1]) if is_pipe(audio) else open(audio, "rb") as stream:
+        with io.BytesIO(self._last_pipe[1]) if piped else open(audio, "rb") as stream:
+            if not stream.seekable():
+                raise _AudioError("the audio is a stream. Save it to a file.")
             if stream.seek(0, os.SEEK_END) == 0:
                 raise _AudioError("the audio is empty. Replace it, or remove the utterance.")
             container = inspect_container(stream)
             # A program that ended well has written all it had, whatever length it first announced.
-            if container.is_cut and not is_pipe(audio):
+            if container.is_cut and not piped:
                 raise _AudioError(_CUT)
             stream.seek(0)
             # Given a path, libsndfile reads the file itself, without a call into Python for each block.
-            source = container.repaired or (stream if is_pipe(audio) else os.fsencode(audio))
+            source = container.repaired or (stream if piped else os.fsencode(audio))
             with soundfile.SoundFile(source) as sound:
                 if sound.frames == _UNKNOWN_FRAMES:
                     raise _AudioError("the audio is cut short, or does not give its length. Encode it again.")
-                channels, missing = _read_segment(sound, segment)
-                if sound.format == "MP3":
-                    missing = missing - _MP3_SLACK_SAMPLES if container.has_mp3_length else 0
-                if missing > 0:
-                    raise _AudioError(_CUT)
-                return Audio(self._mono(channels), sound.samplerate)
+                yield _Opened(sound, container.has_mp3_length)
 
     def _mono(self, channels: NDArray[np.float32]) -> NDArray[np.float32]:
         if self._channel is not None and self._channel >= channels.shape[1]:

@@ -7,7 +7,7 @@ import io
 import os
 import re
 import struct
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 # A program that streams a WAV file cannot know its length, and writes 0 or a number near 2 or 4 GiB.
 _STREAMED_WAV_BYTES = 0x7FFF0000
@@ -20,10 +20,29 @@ _ID3_HEADER_BYTES = 10
 
 class Container(NamedTuple):
     is_cut: bool = False
-    repaired: BinaryIO | None = None
-    """A copy to decode instead, with the true length in its header."""
+    repaired: io.RawIOBase | None = None
+    """A view to decode instead, with the true length in its header."""
     has_mp3_length: bool = False
     """Without one, the length that libsndfile gives for an MP3 file is an estimate."""
+
+
+class _Patched(io.RawIOBase):
+    """A stream with a few of its bytes replaced."""
+
+    def __init__(self, stream: BinaryIO, offset: int, patch: bytes) -> None:
+        self._stream, self._offset, self._patch = stream, offset, patch
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        first = self._offset - self._stream.tell()
+        content = bytearray(self._stream.read(len(buffer)))
+        for place, byte in enumerate(self._patch, first):
+            if 0 <= place < len(content):
+                content[place] = byte
+        buffer[: len(content)] = content
+        return len(content)
 
 
 def inspect_container(stream: BinaryIO) -> Container:
@@ -51,10 +70,7 @@ def _inspect_wav(stream: BinaryIO, size: int) -> Container:
     start = stream.tell()
     present = size - start
     if declared == 0 and present:
-        stream.seek(0)
-        repaired = io.BytesIO(stream.read())
-        repaired.getbuffer()[start - 4 : start] = struct.pack("<I", min(present, 0xFFFFFFFF))
-        return Container(repaired=repaired)
+        return Container(repaired=_Patched(stream, start - 4, struct.pack("<I", min(present, 0xFFFFFFFF))))
     return Container(is_cut=present < declared < _STREAMED_WAV_BYTES)
 
 

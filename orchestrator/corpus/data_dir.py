@@ -24,17 +24,20 @@ class _Clip(NamedTuple):
 _NO_AUDIO = _Clip(None)
 
 
-def read_data_dir(path: Path) -> list[Utterance]:
+def read_data_dir(path: Path, *, needs_text: bool = True) -> list[Utterance]:
     """The utterances, sorted by id, with absolute paths."""
-    _check_layout(path)
+    _check_layout(path, needs_text)
     # The paths of a Kaldi recipe start from the folder that holds `data/`.
     finder = FileFinder([path, path.absolute().parent.parent])
-    transcripts = read_table(path / "text", lambda line: tuple(map(sys.intern, line.split())))
+    ids = next(path / name for name in ("text", "feats.scp", "segments", "wav.scp") if (path / name).exists())
+    has_text = ids.name == "text"
+    transcripts = read_table(ids, lambda line: tuple(map(sys.intern, line.split())) if has_text else ())
     if not transcripts:
-        raise InputError(path / "text", None, "it is empty. Write a line `ID WORD WORD ...` per utterance.")
-    speakers = _read_speakers(path, transcripts)
-    features = _read_features(path, transcripts, finder)
-    clips = _read_clips(path, transcripts, finder, needed=not features)
+        form = " `ID WORD WORD ...`" if has_text else ""
+        raise InputError(ids, None, f"it is empty. Write a line{form} per utterance.")
+    speakers = _read_speakers(ids, transcripts)
+    features = _read_features(ids, transcripts, finder)
+    clips = _read_clips(ids, transcripts, finder, needed=not features)
     return [
         Utterance(
             key, speakers.get(key, key), transcripts[key], *clips.get(key, _NO_AUDIO), features.get(key)
@@ -72,10 +75,10 @@ def source_files(utterance: Utterance) -> list[Path]:
     return audio_files(utterance.audio) if utterance.audio else []
 
 
-def _check_layout(path: Path) -> None:
+def _check_layout(path: Path, needs_text: bool) -> None:
     if not path.is_dir():
         problem = "this is not a directory" if path.exists() else "no such directory"
-    elif not (path / "text").exists():
+    elif needs_text and not (path / "text").exists():
         problem = "it has no file named text"
     elif not (path / "wav.scp").exists() and not (path / "feats.scp").exists():
         problem = "it has neither wav.scp nor feats.scp"
@@ -84,7 +87,8 @@ def _check_layout(path: Path) -> None:
     raise InputError(path, None, f"{problem}. Give a Kaldi data directory, with text and wav.scp.")
 
 
-def _read_speakers(path: Path, transcripts: dict[str, tuple[str, ...]]) -> dict[str, str]:
+def _read_speakers(ids: Path, transcripts: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    path = ids.parent
     if (listing := path / "utt2spk").exists():
         speakers = read_table(listing, parse_speaker)
     elif (listing := path / "spk2utt").exists():
@@ -96,7 +100,7 @@ def _read_speakers(path: Path, transcripts: dict[str, tuple[str, ...]]) -> dict[
                     raise InputError(listing, line_of(listing, speaker), problem)
     else:
         return {}
-    require_same_ids(path / "text", transcripts, listing, speakers)
+    require_same_ids(ids, transcripts, listing, speakers)
     return speakers
 
 
@@ -116,18 +120,20 @@ def read_matrix_list(path: Path, finder: FileFinder) -> dict[str, str]:
     return read_table(path, parse)
 
 
-def _read_features(path: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder) -> dict[str, str]:
+def _read_features(ids: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder) -> dict[str, str]:
+    path = ids.parent
     if not (path / "feats.scp").exists():
         return {}
     features = read_matrix_list(path / "feats.scp", finder)
-    require_same_ids(path / "text", transcripts, path / "feats.scp", features)
+    require_same_ids(ids, transcripts, path / "feats.scp", features)
     return features
 
 
 def _read_clips(
-    path: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder, *, needed: bool
+    ids: Path, transcripts: dict[str, tuple[str, ...]], finder: FileFinder, *, needed: bool
 ) -> dict[str, _Clip]:
     """Audio is not `needed` beside ready-made features, which often travel without it."""
+    path = ids.parent
 
     def parse_audio(line: str) -> str:
         if is_pipe(line):
@@ -149,7 +155,7 @@ def _read_clips(
     else:
         clips = {key: _Clip(audio) for key, audio in recordings.items()}
     if needed:
-        require_same_ids(path / "text", transcripts, listing, clips)
+        require_same_ids(ids, transcripts, listing, clips)
     return clips
 
 

@@ -77,8 +77,7 @@ def _store(
     stream: BinaryIO,
     name: str,
 ) -> Iterator[_Stored]:
-    channel = int(config["channel"])
-    reader = AudioReader(channel if channel >= 0 else None)
+    reader = AudioReader(int(config["channel"]))
     computer = FeatureComputer(config)
     # The segments of a recording go together, so that its pipe runs once.
     for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.id)):

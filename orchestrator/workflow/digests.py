@@ -1,6 +1,5 @@
 """Digests of file contents, remembered so that a file is read again only when it may have changed."""
 
-import hashlib
 import os
 import time
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ import xxhash
 
 from orchestrator.console import say
 from orchestrator.errors import DamagedFileError
-from orchestrator.files import read_record, write_record
+from orchestrator.files import digest_file, read_record, write_record
 
 FORMAT_VERSION = 1
 
@@ -24,11 +23,6 @@ _SETTLED_NANOSECONDS = 2e9
 def identity(status: os.stat_result) -> str:
     """It outlasts a move, and changes with any write, even one that sets the modification time back."""
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
-def digest_file(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def digest_lines(lines: Iterable[object]) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment import Experiment
-from orchestrator.files import read_record, sync_directory, write_record
-from orchestrator.workflow.digests import Digests, digest_file, identity
+from orchestrator.files import digest_file, read_record, sync_directory, write_record
+from orchestrator.workflow.digests import Digests, identity
 from orchestrator.workflow.facts import Facts
 
 FORMAT_VERSION = 1
