@@ -235,6 +235,11 @@ class Options(BaseModel):
     hang_timeout: float = _option(600.0, "running", "Seconds until a silent worker is replaced.", gt=0)
 
     @property
+    def decodes(self) -> bool:
+        """A run on Kaldi's alignments needs Kaldi's graph for that."""
+        return bool(self.graph or not self.ali)
+
+    @property
     def estimated_order(self) -> int:
         return self.lm_order or 3
 

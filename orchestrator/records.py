@@ -1,23 +1,30 @@
-"""`jobs.jsonl`: a line of JSON for each job that has run."""
+"""Files with a line of JSON for each thing that has run, such as `jobs.jsonl`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.files import check_version
+from orchestrator.files import check_version, write_text
 
 FORMAT_VERSION = 1
 
 
 def append_record(path: Path, record: Mapping[str, Any]) -> None:
-    line = json.dumps({**record, "format_version": FORMAT_VERSION}) + "\n"
     try:
         with path.open("ab") as stream:
-            stream.write(line.encode())
+            stream.write(_line(record).encode())
     except OSError as error:
         error.filename = str(path)
         raise
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    write_text(path, "".join(map(_line, records)))
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    return json.dumps({**record, "format_version": FORMAT_VERSION}) + "\n"
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,16 +1,13 @@
 """A system's errors in full, for people and for programs: rates, interval, speakers, worst utterances."""
 
-import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from orchestrator.decode.bootstrap import wer_interval
 from orchestrator.decode.scoring import (
     Edit,
-    ErrorCounts,
     Transcripts,
     align,
     count,
@@ -63,27 +60,18 @@ class Scorecard:
 
     def fields(self) -> dict[str, Any]:
         return {
-            **_fields(self.words),
+            **self.words.fields(),
             "ser": self.words.ser,
             "interval": self._interval,
-            "cer": _finite(self._characters.wer),
+            "cer": self._characters.fields()["wer"],
             "characters": self._characters.words,
             "character_errors": self._characters.errors,
-            "speakers": {speaker: _fields(counts) for speaker, counts in self._speakers.items()},
+            "speakers": {speaker: counts.fields() for speaker, counts in self._speakers.items()},
             "worst": [
-                {"utterance": utterance, **_fields(self.utterances[utterance]), "alignment": edits}
+                {"utterance": utterance, **self.utterances[utterance].fields(), "alignment": edits}
                 for utterance, edits in self._worst.items()
             ],
         }
-
-
-def _fields(counts: ErrorCounts) -> dict[str, Any]:
-    return {"wer": _finite(counts.wer), "errors": counts.errors, **asdict(counts)}
-
-
-def _finite(rate: float) -> float | None:
-    """JSON has no infinity."""
-    return rate if math.isfinite(rate) else None
 
 
 def _alignment_lines(edits: Sequence[Edit]) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import kaldialign
 import numpy as np
@@ -53,6 +53,10 @@ class ErrorCounts:
     @property
     def ser(self) -> float:
         return percent(self.wrong_sentences, self.sentences)
+
+    def fields(self) -> dict[str, Any]:
+        """For JSON, which has no infinity."""
+        return {"wer": self.wer if math.isfinite(self.wer) else None, "errors": self.errors, **asdict(self)}
 
 
 def align(references: Transcripts, hypotheses: Transcripts) -> dict[str, list[Edit]]:

@@ -49,6 +49,11 @@ def in_length_order(frames: Array, minibatch_size: int) -> list[Array]:
     return np.split(order, cut_evenly(frames[order], -(-len(order) // minibatch_size))[1:-1])
 
 
+def evenly_spaced(count: int, most: int) -> Array:
+    """At most `most` places below `count`. In a set that is sorted by id, they cover its speakers."""
+    return np.arange(min(count, most)) * count // min(count, most)
+
+
 def cut_evenly(sizes: Array, parts: int) -> Array:
     """The `parts + 1` bounds of runs that have about equal sums, none of them empty."""
     ends = np.cumsum(sizes, dtype=np.int64)

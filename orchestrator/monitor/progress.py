@@ -14,7 +14,8 @@ Report = Callable[[Iteration, float], None]
 
 
 class _Describer:
-    def __init__(self, schedule: Sequence[Iteration]) -> None:
+    def __init__(self, schedule: Sequence[Iteration], remark: Callable[[], str]) -> None:
+        self._remark = remark
         self._iterations = len(schedule)
         self.pieces = sum(row.jobs for row in schedule)
         self._first: tuple[float, int] | None = None
@@ -23,6 +24,8 @@ class _Describer:
         """The pace is taken from the end of the first iteration, since that one includes start-up."""
         now, done = time.monotonic(), row.first_piece + row.jobs
         text = f"iteration {row.iteration + 1}/{self._iterations}, {row.jobs} jobs, objective {objective:.4f}"
+        if remark := self._remark():
+            text += f", {remark}"
         if self._first is None or done <= self._first[1]:
             self._first = now, done
             return text
@@ -31,9 +34,9 @@ class _Describer:
 
 
 @contextmanager
-def show_progress(schedule: Sequence[Iteration]) -> Iterator[Report]:
+def show_progress(schedule: Sequence[Iteration], remark: Callable[[], str] = str) -> Iterator[Report]:
     display = _live_bar if sys.stderr.isatty() else _plain_lines
-    with display(_Describer(schedule)) as report:
+    with display(_Describer(schedule, remark)) as report:
         yield report
 
 

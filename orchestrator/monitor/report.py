@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from statistics import fmean
 
+from orchestrator.evaluation.history import History
 from orchestrator.experiment import Experiment
 from orchestrator.files import write_text
 from orchestrator.options import Options, show
@@ -28,6 +29,7 @@ def write_report(experiment: Experiment, options: Options, sets: Sequence[str]) 
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style><h1>{title}</h1>\n'
         + _table("Word error rates", ("set", "result"), results)
         + _table("Training", ("iteration", "jobs", "rate", "objective"), _training(experiment))
+        + _table("Checkpoints on the dev set", ("iterations", "WER", "objective"), _checkpoints(experiment))
         + _table("Options", ("option", "value"), (row for row in settings if row[1] not in ("None", "")))
         + "</html>\n",
     )
@@ -42,6 +44,15 @@ def _training(experiment: Experiment) -> Iterable[Sequence[object]]:
         values = [latest.get((iteration, job)) for job in range(1, jobs + 1)]
         known = [value for value in values if value is not None]
         yield iteration, jobs, f"{rate:.3g}", f"{fmean(known):.4f}" if known else ""
+
+
+def _checkpoints(experiment: Experiment) -> Iterable[Sequence[object]]:
+    records = History(experiment).comparable()
+    for each in reversed(records[:: -max(1, len(records) // _MOST_ROWS)]):
+        yield (
+            each["iteration"],
+            *("" if each[name] is None else f"{each[name]:.4g}" for name in ("wer", "objective")),
+        )
 
 
 def _table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -52,6 +52,10 @@ class WorkerProcess:
         os.set_blocking(self._stdin.fileno(), False)
         os.set_blocking(self._stdout.fileno(), False)
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def send(self, message: bytes = b"") -> None:
         self._unsent += message
         # A worker that has died is noticed by `receive`.

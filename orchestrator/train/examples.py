@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.egs.chunks import NO_LABEL, FramePool, all_chunks, chunk_width, deal_piece
-from orchestrator.egs.pieces import Pieces, in_length_order
+from orchestrator.egs.pieces import Pieces, evenly_spaced, in_length_order
 from orchestrator.experiment import TRAIN
 from orchestrator.tensors import Array
 from orchestrator.train.device import Device
@@ -39,7 +39,12 @@ class Examples(ABC):
 
     @abstractmethod
     def whole(self) -> Iterator[Minibatch]:
-        """Each example once."""
+        """Each example once, or as many as the payload's `most_utterances`."""
+
+    def _in_length_order(self, minibatch_size: int) -> list[Array]:
+        count = len(self.egs.frames)
+        chosen = evenly_spaced(count, self._payload.get("most_utterances", count))
+        return [chosen[each] for each in in_length_order(self.egs.frames[chosen], minibatch_size)]
 
     def _stream(self, read: Callable[[Array], Minibatch], requests: Sequence[Array]) -> Iterator[Minibatch]:
         return (each.to(self._lane.device) for each in read_ahead(self._lane.reader, read, requests))
@@ -53,7 +58,7 @@ class _Utterances(Examples):
         return self._stream(self._read, requests), sum(int(self.egs.frames[each].sum()) for each in requests)
 
     def whole(self) -> Iterator[Minibatch]:
-        return self._stream(self._read, in_length_order(self.egs.frames, self._payload["minibatch_size"]))
+        return self._stream(self._read, self._in_length_order(self._payload["minibatch_size"]))
 
     def _read(self, examples: Array) -> Minibatch:
         matrices = [self._features[int(self.egs.rows[example])] for example in examples]
@@ -76,7 +81,7 @@ class _Chunks(Examples):
             chunks = all_chunks(self.egs.frames, examples, _WIDE_CHUNK_LABELS)
             return self._cut(self._pool(examples), chunks, _WIDE_CHUNK_LABELS)
 
-        return self._stream(read, list(map(np.sort, in_length_order(self.egs.frames, _UTTERANCES_AT_ONCE))))
+        return self._stream(read, list(map(np.sort, self._in_length_order(_UTTERANCES_AT_ONCE))))
 
     def _pool(self, examples: Array) -> FramePool:
         return FramePool(self.egs, examples, self._features.__getitem__)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from orchestrator.console import say, warn
 from orchestrator.disk import require_space
@@ -31,9 +31,25 @@ _RECORDED_RESULTS = ("objective", "threads", "splits", "peak_memory", "checksum"
 Record = dict[str, Any]
 
 
+class Watcher(Protocol):
+    """Reads checkpoints while the training goes on. No method blocks or fails."""
+
+    def resume(self, iteration: int, end: int) -> None:
+        """Training goes from this checkpoint until `end`. Any later ones are void."""
+
+    def offer(self, iteration: int) -> set[int]:
+        """This checkpoint is whole. Returns those that clean-up must spare."""
+
+    def stopped_at(self) -> int | None:
+        """The checkpoint to settle on, if training should go no further."""
+
+
 class Trainer:
-    def __init__(self, experiment: Experiment, options: Options, plan: TrainingPlan, pool: Pool) -> None:
+    def __init__(
+        self, experiment: Experiment, options: Options, plan: TrainingPlan, pool: Pool, watcher: Watcher
+    ) -> None:
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
+        self._watcher = watcher
         self._shelf = Shelf(experiment.models)
         self._inputs = {"egs": str(experiment.egs), "features": str(experiment.features(TRAIN))}
         self._background = ThreadPoolExecutor(1, "disk")
@@ -44,6 +60,8 @@ class Trainer:
         for fallbacks_left in reversed(range(_MOST_FALLBACKS + 1)):
             try:
                 for row in self._plan.schedule[self._resume(end) : end]:
+                    if self._watcher.stopped_at() is not None:
+                        break
                     report(row, self._iterate(row))
                 return
             except DamagedFileError as error:
@@ -67,6 +85,7 @@ class Trainer:
         drop_torn_line(self._experiment.jobs)
         self._shelf.clear_jobs(sparing_from=iteration)
         self._finished = self._finished_jobs(iteration)
+        self._watcher.resume(iteration, end)
         return iteration
 
     def _newest_sound_model(self, newest: int) -> int:
@@ -195,12 +214,12 @@ class Trainer:
         following = row.iteration + 1
         self._finish_tidying()
         self._parent = write_model(self._shelf.model(following), mean.value(), model.fields, durable=False)
-        self._tidying = self._background.submit(self._tidy, following)
+        self._tidying = self._background.submit(self._tidy, following, self._watcher.offer(following))
 
-    def _tidy(self, newest: int) -> None:
+    def _tidy(self, newest: int, watched: set[int]) -> None:
         """Runs beside the next iteration. Nothing is removed until what replaces it is on the disk."""
         sync_file(self._shelf.model(newest))
-        self._shelf.clean_up(newest, self._options.preserve_model_interval, self._plan.late)
+        self._shelf.clean_up(newest, self._options.preserve_model_interval, {*self._plan.late, *watched})
 
     def _finish_tidying(self) -> None:
         tidying, self._tidying = self._tidying, None

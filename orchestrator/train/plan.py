@@ -10,6 +10,10 @@ from orchestrator.schedule import Iteration, count_iterations, count_pieces, ite
 from orchestrator.train.shelf import late_models
 
 
+# The best checkpoint, the one being scored, and the next.
+_HELD_FOR_EVALUATION = 3
+
+
 @dataclass(frozen=True)
 class Amounts:
     utterances: int
@@ -57,7 +61,7 @@ class TrainingPlan:
     def most_models_on_disk(self, preserve_model_interval: int) -> int:
         preserved = len(self.schedule) // preserve_model_interval + 1
         # An iteration's jobs can finish while those of the one before are still being removed.
-        return preserved + len(self.late) + 2 + 2 * self.most_jobs
+        return preserved + len(self.late) + 2 + 2 * self.most_jobs + _HELD_FOR_EVALUATION
 
 
 def plan_training(experiment: Experiment, options: Options) -> TrainingPlan:

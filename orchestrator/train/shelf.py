@@ -1,5 +1,6 @@
 """The names of an experiment's checkpoints, and which of them are kept."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,11 +35,11 @@ class Shelf:
             if sparing_from is None or not iteration.isdecimal() or int(iteration) < sparing_from:
                 path.unlink(missing_ok=True)
 
-    def clean_up(self, newest: int, interval: int, late: range) -> None:
+    def clean_up(self, newest: int, interval: int, needed: Container[int]) -> None:
         """The model before the newest stays too, to fall back on."""
         self.clear_jobs(sparing_from=newest)
         for iteration in self.kept():
-            if iteration < newest - 1 and iteration % interval and iteration not in late:
+            if iteration < newest - 1 and iteration % interval and iteration not in needed:
                 self.model(iteration).unlink(missing_ok=True)
 
     def rewind(self, iteration: int) -> None:

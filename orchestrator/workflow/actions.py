@@ -16,9 +16,13 @@ from orchestrator.experiment import DEV, TRAIN
 from orchestrator.files import write_text
 from orchestrator.recipe import data_dir_of, read_inputs
 from orchestrator.schedule import format_schedule
+from orchestrator.train.shelf import Shelf
+from orchestrator.workflow.digests import digest_lines
 from orchestrator.workflow.lending import locate
 from orchestrator.workflow.orders import Orders
 from orchestrator.workflow.position import position
+from orchestrator.workflow.stamps import Stamps
+from orchestrator.workflow.steps import EVALUATION_FACTS
 
 if TYPE_CHECKING:
     from orchestrator.slots.pool import Pool
@@ -125,7 +129,8 @@ class Actions:
                 self.notes["exit_stage"] = self._options.exit_stage
         self.notes["end"] = end
         with self._pool(plan.most_jobs, announce=True) as pool:
-            self._train(plan, pool, end)
+            if self._train(plan, pool, end) is not None:
+                self.notes["end"] = min(end, Shelf(self._experiment.models).kept()[-1])
         return []
 
     def combine(self) -> list[Path]:
@@ -134,8 +139,15 @@ class Actions:
         plan = self._plan()
         with self._pool(len(candidate_sizes(len(plan.late)))) as pool:
             # This trains only if a late model has been damaged since.
-            self._train(plan, pool, len(plan.schedule))
-            combine(self._experiment, self._options, plan.late, pool, asdict(self._orders.feature_config))
+            late = plan.late
+            if (best := self._train(plan, pool, len(plan.schedule))) is not None:
+                patience = self._options.early_stopping
+                say(f"stopping early: {patience} iterations after model {best}, the dev set does no better")
+                late = range(best, best + 1)
+            # How ready-made features were computed is not known.
+            ready_made = (self._experiment.data(TRAIN) / "feats.scp").exists()
+            features = {} if ready_made else asdict(self._orders.feature_config)
+            combine(self._experiment, self._options, late, pool, features)
         return [self._experiment.final]
 
     def export_nnet2(self) -> list[Path]:
@@ -181,12 +193,20 @@ class Actions:
 
         return plan_training(self._experiment, self._options)
 
-    def _train(self, plan: "TrainingPlan", pool: "Pool", end: int) -> None:
+    def _train(self, plan: "TrainingPlan", pool: "Pool", end: int) -> int | None:
+        """The checkpoint that early stopping has settled on, if any."""
+        from orchestrator.evaluation.background import BackgroundEvaluator
         from orchestrator.monitor.progress import show_progress
         from orchestrator.train.loop import Trainer
+        from orchestrator.workflow.pools import worker_command
 
-        with show_progress(plan.schedule) as report:
-            Trainer(self._experiment, self._options, plan, pool).train(end, report)
+        facts = Stamps(self._experiment).read_facts() or {}
+        conditions = digest_lines([self._options.wer_utterances, *map(facts.get, EVALUATION_FACTS)])
+        command = worker_command(self._experiment, self._step)
+        evaluator = BackgroundEvaluator(self._experiment, self._options, command, conditions)
+        with evaluator, show_progress(plan.schedule, evaluator.latest) as report:
+            Trainer(self._experiment, self._options, plan, pool, evaluator).train(end, report)
+        return evaluator.stopped_at()
 
     def _pool(self, max_jobs: int, *, announce: bool = False) -> "Pool":
         from orchestrator.slots.pool import SlotRequest

@@ -18,8 +18,8 @@ def await_inputs(experiment: Experiment, name: str) -> None:
     earlier = list(steps[name].after)
     for each in earlier:
         earlier += [step for step in steps[each].after if step not in earlier]
-        # Blocks further back have no stamp if training was cut into blocks differently.
-        if steps[each].action == "train_block" and each not in steps[name].after:
+        # Blocks and shards further back have no stamp if their work was cut up differently.
+        if (steps[each].action == "train_block" or steps[each].part_of) and each not in steps[name].after:
             continue
         latency.await_file(stamps.path(each))
         for product in stamps.products(each):

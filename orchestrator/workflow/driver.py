@@ -99,7 +99,7 @@ class Driver:
         if workflow.output_settings.dryrun and needs_download(self._options):
             say("the corpus has yet to be downloaded, so this shows one shard of each set")
             return plan_steps(self._options, {TRAIN: 1, DEV: 1})
-        cores = workflow.resource_settings.cores
+        cores = None if ExecutorSettings.chosen else workflow.resource_settings.cores
         run = Run(self._options, cores and min(cores, usable_cores()))
         workflow.execute = partial(self._execute, run, workflow.execute)
         return run.steps

@@ -26,8 +26,12 @@ class _PatientPool(Pool):
             yield outcome
 
 
+def worker_command(experiment: Experiment, step: str) -> list[str]:
+    return [*_PYTHON, "orchestrator.workflow.worker", str(experiment.root), step]
+
+
 def open_pool(experiment: Experiment, step: str, request: SlotRequest, enrolment: Enrolment | None) -> Pool:
-    worker = [*_PYTHON, "orchestrator.workflow.worker", str(experiment.root), step]
+    worker = worker_command(experiment, step)
     source: SlotSource | None = None
     if enrolment:
         source = QueueSlots(

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 
 from orchestrator.console import say
+from orchestrator.evaluation.history import History
 from orchestrator.experiment import Experiment
 from orchestrator.files import PARTIAL_SUFFIX, sync_directory
 from orchestrator.train.shelf import Shelf
@@ -26,8 +27,13 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
         path.unlink(missing_ok=True)
     if survey.restart is not None:
         Shelf(experiment.models).rewind(survey.restart)
+        History(experiment).rewind(survey.restart)
     if survey.restart == 0:
-        for path in [experiment.jobs, *experiment.logs.glob("train.*.log")]:
+        for path in [
+            experiment.jobs,
+            *experiment.logs.glob("train.*.log"),
+            *experiment.logs.glob("evaluate.*.log"),
+        ]:
             path.unlink(missing_ok=True)
     # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
     stamps.write_facts(survey.facts)

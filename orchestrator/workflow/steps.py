@@ -84,6 +84,7 @@ _GRAPH_FACTS = [
     facts.ALIGNMENTS,
 ]
 SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
+EVALUATION_FACTS = [*example_facts(DEV), *SEARCH_FACTS]
 
 
 def step_name(action: str, name: str, *shard: int) -> str:
@@ -94,7 +95,7 @@ class _Planner:
     def __init__(self, options: Options, sizes: Mapping[str, int]) -> None:
         self._options, self._sizes = options, sizes
         self._borrowed = (TRAIN, DEV) if options.egs_dir else ()
-        self._decodes = bool(options.graph or not options.ali)
+        self._decodes = options.decodes
         self.scored = [name for name in sizes if name != TRAIN and self._decodes]
         # The square root keeps shards worth their start-up, and still fills a large machine or a queue.
         self._shards = {

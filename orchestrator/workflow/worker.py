@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.decode.forward import forward
+from orchestrator.evaluation.job import evaluate
 from orchestrator.experiment import Experiment
 from orchestrator.latency import await_file
 from orchestrator.slots.worker import Handler, JobContext, serve
@@ -24,6 +25,7 @@ TASKS = {
     "fit_combination": fit_combination,
     "forward": forward,
     "measure": measure,
+    "evaluate": evaluate,
 }
 
 

@@ -39,6 +39,7 @@ TINY = {
     "preserve_model_interval": 4,
     "lm_weights": "0.5,1",
     "word_insertion_penalties": "0",
+    "wer_every": 0,
 }
 
 

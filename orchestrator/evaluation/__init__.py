@@ -1,0 +1,1 @@
+"""The dev WER and objective of checkpoints, measured beside the training."""

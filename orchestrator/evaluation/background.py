@@ -1,0 +1,142 @@
+"""The training loop's side: hands checkpoints to a spare worker, and takes what is ready. It never waits."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.console import warn
+from orchestrator.errors import KorchError, explain
+from orchestrator.evaluation.history import History, describe
+from orchestrator.experiment import DEV, Experiment
+from orchestrator.options import Options
+from orchestrator.slots.spare import SpareWorker
+from orchestrator.train.settings import job_settings
+from orchestrator.train.shelf import Shelf
+
+_MOST_FAILURES_IN_A_ROW = 3
+
+
+class BackgroundEvaluator:
+    """A context manager, and the `Watcher` of a `Trainer`."""
+
+    def __init__(
+        self, experiment: Experiment, options: Options, command: Sequence[str], conditions: str
+    ) -> None:
+        """`command` starts a worker. `conditions` digests what a WER depends on beside the checkpoint."""
+        self._experiment, self._options = experiment, options
+        self._command, self._conditions = command, conditions
+        self._history, self._shelf = History(experiment), Shelf(experiment.models)
+        self._worker: SpareWorker | None = None
+        self._running: int | None = None
+        self._waiting: int | None = None
+        self._start = 0.0
+        self._failures = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._collect()
+        self._dismiss()
+
+    def resume(self, iteration: int, end: int) -> None:
+        self._dismiss()
+        with self._surviving():
+            self._history.rewind(iteration)
+            if iteration < end and self._is_on():
+                # What an earlier block or run did not get to.
+                latest = max((each["iteration"] for each in self._history.records), default=0)
+                self._waiting = max(
+                    (k for k in self._shelf.kept() if k > latest and self._is_due(k)), default=None
+                )
+                self._hire()
+                self._advance()
+
+    def offer(self, iteration: int) -> set[int]:
+        self._collect()
+        if self._is_due(iteration):
+            self._waiting = iteration
+        with self._surviving():
+            self._advance()
+        best = self._history.best_kept()
+        return {each for each in (self._running, self._waiting, best["iteration"] if best else None) if each}
+
+    def stopped_at(self) -> int | None:
+        return self._history.stopped_at(self._options.early_stopping)
+
+    def latest(self) -> str:
+        """For the progress display."""
+        return "".join(map(describe, self._history.comparable()[-1:]))
+
+    def _is_on(self) -> bool:
+        wanted = self._options.wer_every > 0 and self.stopped_at() is None
+        return wanted and self._failures < _MOST_FAILURES_IN_A_ROW
+
+    def _is_due(self, iteration: int) -> bool:
+        return self._is_on() and iteration % self._options.wer_every == 0
+
+    def _hire(self) -> SpareWorker:
+        if self._worker is None:
+            log = self._experiment.logs / "evaluator.log"
+            self._worker = SpareWorker(self._command, log, self._options.hang_timeout)
+        return self._worker
+
+    def _dismiss(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._running = None
+
+    def _advance(self) -> None:
+        if self._running is None and self._waiting and self._is_on():
+            iteration, self._waiting = self._waiting, None
+            self._running, self._start = iteration, time.time()
+            self._hire().begin(self._payload(iteration), self._log(iteration))
+
+    def _collect(self) -> None:
+        with self._surviving():
+            if self._worker and self._running and (result := self._worker.result()):
+                self._history.add({"iteration": self._running, "conditions": self._conditions, **result})
+                self._running, self._failures = None, 0
+
+    def _payload(self, iteration: int) -> dict[str, Any]:
+        experiment, options = self._experiment, self._options
+        return {
+            "task": "evaluate",
+            "model": str(self._shelf.model(iteration)),
+            "egs": str(experiment.egs),
+            "features": str(experiment.features(DEV)),
+            "text": str(experiment.data(DEV) / "text"),
+            "graph": str(experiment.graph),
+            "options": options.model_dump(mode="json"),
+            "most_utterances": options.wer_utterances,
+            **job_settings(options),
+        }
+
+    def _log(self, iteration: int) -> Path:
+        return self._experiment.logs / f"evaluate.{iteration}.log"
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except (KorchError, OSError) as error:
+            iteration, cause = self._running, explain(error)
+            self._dismiss()
+            self._failures += 1
+            given_up = self._failures >= _MOST_FAILURES_IN_A_ROW
+            warn(
+                f"the background WER failed: {cause.rstrip('.')}"
+                + (f" (see {self._log(iteration)})" if iteration else "")
+                + (
+                    ". Training goes on without it until the next block."
+                    if given_up
+                    else ". Training goes on."
+                )
+            )
+            if iteration:
+                with suppress(OSError):
+                    self._history.add(
+                        {"iteration": iteration, "start": self._start, "end": time.time(), "failure": cause}
+                    )
