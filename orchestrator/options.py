@@ -71,8 +71,8 @@ OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 _OWN_OPTIONS = {
-    "ctc": "lexicon alphabet lm lm_order search feature_type speeds frame_subsampling_factor hidden_dim dropout weight_decay "
-    "frequency_mask time_mask",
+    "ctc": "lexicon alphabet lm lm_order search feature_type speeds frame_subsampling_factor "
+    "hidden_dim dropout weight_decay frequency_mask time_mask",
     "ce": "lang ali graph online_ivector_dir init_model norm_vars splice_indexes pnorm_input_dim "
     "pnorm_output_dim bias_stddev presoftmax_prior_scale_power lda_dim within_class_factor add_layers_period "
     "mix_up frames_per_eg shared_labels max_change_per_sample alpha num_samples_history update_period "

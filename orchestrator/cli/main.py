@@ -14,6 +14,8 @@ COMMANDS = {
     "run": "run a command as Kaldi's run.pl does, giving each job its own GPU",
     "gpus": "show each GPU, who holds it and who waits for it",
     "score": "give the WER of hypotheses, or test two systems against each other",
+    "transcribe": "turn audio into text, with an experiment or an exported model",
+    "export": "write a model that stands alone",
 }
 
 

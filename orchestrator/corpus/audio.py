@@ -1,12 +1,13 @@
 """Audio from files and pipes, in any format that libsndfile reads."""
 
 import io
+import math
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -16,12 +17,14 @@ from numpy.typing import NDArray
 from orchestrator.corpus.container import inspect_container
 from orchestrator.corpus.sources import audio_files, is_pipe
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, KorchError
 
 # As Kaldi's extract-segments allows.
 MAX_OVERSHOOT_SECONDS = 0.5
 
 _FULL_SCALE = 32768
+# Filters can take samples past full scale, but not this far.
+_MOST_OVERDRIVE = 8
 _UNKNOWN_FRAMES = 2**63 - 1
 # Encoders differ by a frame or two in the length that they state.
 _MP3_SLACK_SAMPLES = 2 * 1152
@@ -136,6 +139,25 @@ class AudioReader:
         if not np.isfinite(samples).all():
             raise _AudioError("the audio holds NaN or infinity. Replace it, or remove the utterance.")
         return np.multiply(samples, _FULL_SCALE, dtype=np.float32)
+
+
+def blocks_of_samples(samples: NDArray[Any], rate: float, seconds: float) -> Iterator[Audio]:
+    """As `AudioReader.blocks`, from an array."""
+    samples = np.asarray(samples)
+    if samples.ndim != 1 or not (samples.dtype == np.int16 or samples.dtype.kind == "f"):
+        raise KorchError(
+            f"the samples are {samples.dtype} {samples.shape}. Give one channel, of int16 or of floats."
+        )
+    if not 1 <= rate < math.inf:
+        raise KorchError(f"the rate is {rate}. Give the samples in a second, such as 16000.")
+    scale, size = 1 if samples.dtype == np.int16 else _FULL_SCALE, round(seconds * rate)
+    for start in range(0, len(samples), size):
+        block = np.multiply(samples[start : start + size], scale, dtype=np.float32)
+        if not np.abs(block).max() <= _MOST_OVERDRIVE * _FULL_SCALE:
+            raise KorchError(
+                "the samples hold NaN, or values far beyond 1. Scale floats to between -1 and 1."
+            )
+        yield Audio(block, rate)
 
 
 def estimate_total_seconds(utterances: Sequence[Utterance], sampled: int) -> float:

@@ -17,7 +17,6 @@ from orchestrator.kaldi.hclg import Graph, read_graph
 from orchestrator.kaldi.transitions import TransitionModel, read_transition_model
 from orchestrator.tensors import read_tensors, write_tensors
 
-
 FORMAT_VERSION = 1
 
 _BOUNDARIES_FILE = "boundaries.safetensors"
@@ -48,7 +47,7 @@ def import_graph(source: Path, model_path: Path, directory: Path, lang: Path | N
 
 
 def _write_boundaries(graph: Graph, model: TransitionModel, listing: Path, directory: Path) -> list[Path]:
-    """Which arcs begin a word. A phone's positions in a word share their pdfs, so the labels will not tell."""
+    """Which arcs begin a word. The labels will not tell, as a phone's positions share their pdfs."""
     if not listing.exists():
         return []
     places = read_table(listing, str)

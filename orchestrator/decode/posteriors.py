@@ -1,4 +1,4 @@
-"""The network's output for a set, in a file for each bundle. It is kept, so a new LM needs no forward pass."""
+"""The network's output for a set, a file for each bundle. It is kept, so a new LM needs no forward pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice

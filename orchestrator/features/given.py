@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.corpus.kaldi_inputs import read_given
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError, KorchError
 from orchestrator.features.cmvn import Cmvn
@@ -22,6 +23,20 @@ FORMAT_VERSION = 1
 _INDEX = "given.safetensors"
 _IVECTORS = "ivectors"
 _SMALLEST_VARIANCE = 1e-20
+
+
+def index_given(
+    directory: Path,
+    data: Path,
+    utterances: Sequence[Utterance],
+    ivector_dirs: Sequence[Path],
+    config: FeatureConfig,
+) -> list[Path]:
+    """For a gathered directory, from the user's data directory."""
+    given = read_given(data, utterances, ivector_dirs)
+    # Without the user's statistics, those of the features are taken.
+    statistics = given.statistics or read_given(directory, utterances, []).statistics
+    return write_given(directory, utterances, statistics, given.ivectors, given.ivector_period, config)
 
 
 def write_given(

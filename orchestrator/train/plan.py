@@ -9,7 +9,6 @@ from orchestrator.options import Options
 from orchestrator.schedule import Iteration, count_iterations, count_pieces, iteration_at, make_schedule
 from orchestrator.train.shelf import late_models
 
-
 # The best checkpoint, the one being scored, and the next.
 _HELD_FOR_EVALUATION = 3
 

@@ -65,15 +65,11 @@ class Actions:
         return gather(self._experiment.features(name), shards)
 
     def index_given(self, name: str) -> list[Path]:
-        from orchestrator.corpus.kaldi_inputs import read_given
-        from orchestrator.features.given import write_given
+        from orchestrator.features.given import index_given
 
         utterances, directory = read_data_dir(self._experiment.data(name)), self._experiment.features(name)
-        given = read_given(data_dir_of(self._options, name), utterances, self._options.online_ivector_dir)
-        # Without the user's statistics, those of the features are taken.
-        statistics = given.statistics or read_given(directory, utterances, []).statistics
-        config = self._orders.feature_config
-        return write_given(directory, utterances, statistics, given.ivectors, given.ivector_period, config)
+        data, ivectors = data_dir_of(self._options, name), self._options.online_ivector_dir
+        return index_given(directory, data, utterances, ivectors, self._orders.feature_config)
 
     def make_aligned_egs(self) -> list[Path]:
         from orchestrator.egs.aligned import write_aligned_egs

@@ -14,7 +14,7 @@ _SAMPLED_UTTERANCES = 30
 
 
 def search_shards(options: Options, name: str, utterances: Sequence[Utterance], cores: int | None) -> int:
-    """Each shard starts a process and loads the graph, so there are no more than `cores`, if that is known."""
+    """Each shard starts a process and loads the graph, so there are no more than `cores`, if known."""
     if options.nj or cores == 1:
         return min(options.nj or 1, len(utterances))
     # Imported late, since they need numpy.

@@ -49,7 +49,8 @@ class Pnorm(Network):
         self.register_buffer("pdf_of_unit", pdf_of_unit, persistent=False)
 
     def forward(self, features: Tensor, output_frames: Tensor, dropout: Dropout | None = None) -> Tensor:
-        examples = len(features)
+        # `len` would fix a size in an exported graph.
+        examples = features.shape[0]
         first, *picks = self._picks_for(features.shape[1] - sum(self.margins), features.device)
         rows = self._splice_input(features, first)
         # Features have a wide range, of which the transform keeps small differences.
@@ -62,7 +63,7 @@ class Pnorm(Network):
             rows = layer(rows)
         logits: Tensor = self.output(rows) * self.scales
         if len(self.pdf_of_unit) > len(self.priors):
-            sums = logits.new_zeros(len(logits), len(self.priors))
+            sums = logits.new_zeros(logits.shape[0], len(self.priors))
             logits = (
                 sums.index_add(1, self.pdf_of_unit, logits.softmax(1)).clamp(min=_SMALLEST_POSTERIOR).log()
             )
@@ -114,9 +115,11 @@ class _Layer(Affine):
         if self._kind != "pnorm":
             rows = rows.relu() if self._kind == "relu" else rows.tanh()
         elif self._power == 2:
-            rows = _GroupNorms.apply(rows.view(len(rows), -1, self._output_dim))
+            rows = _GroupNorms.apply(rows.view(rows.shape[0], -1, self._output_dim))
         else:
-            rows = torch.linalg.vector_norm(rows.view(len(rows), -1, self._output_dim), self._power, dim=1)
+            rows = torch.linalg.vector_norm(
+                rows.view(rows.shape[0], -1, self._output_dim), self._power, dim=1
+            )
         if self._normalise:
             rows = functional.rms_norm(rows.float(), (self._output_dim,), eps=_SMALLEST_MEAN_SQUARE)
         return rows

@@ -1,0 +1,24 @@
+"""`korch export EXP OUT`"""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from orchestrator.cli.model_flags import add_model_flags, model_flags
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "korch export", description="Write a directory that transcribes without the experiment."
+    )
+    parser.add_argument("exp", type=Path, help="a finished experiment")
+    parser.add_argument("out", type=Path, help="a new directory")
+    parser.add_argument("--onnx", action="store_true", help="also write the network as model.onnx")
+    add_model_flags(parser)
+    given = parser.parse_args(arguments)
+    # Imported late, so that --help needs no torch.
+    from orchestrator.inference import export_model
+
+    export_model(given.exp, given.out, onnx=given.onnx, **model_flags(given))
+    print(f"Now run: korch transcribe {shlex.quote(str(given.out))} AUDIO...")
+    return 0

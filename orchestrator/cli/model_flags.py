@@ -1,0 +1,16 @@
+"""The flags that `korch transcribe` and `korch export` share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--best", action="store_true", help="take the checkpoint with the best dev WER")
+    for kind in ("mfcc", "fbank"):
+        purpose = "for a model that was trained on a feats.scp: the Kaldi config that made it"
+        parser.add_argument(f"--{kind}-config", type=Path, metavar="FILE", help=purpose)
+
+
+def model_flags(given: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in ("best", "mfcc_config", "fbank_config")}

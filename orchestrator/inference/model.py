@@ -1,0 +1,105 @@
+"""All that it takes to transcribe, as found in an experiment or in an exported directory."""
+
+import os
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.decode.hypotheses import read_choice
+from orchestrator.decode.search import Weights
+from orchestrator.decode.searchers import Search
+from orchestrator.decode.symbols import ESTIMATED_LM_FILE
+from orchestrator.errors import DamagedFileError, InputError, KorchError
+from orchestrator.experiment import Experiment
+from orchestrator.features.config import FeatureConfig, read_feature_config
+from orchestrator.files import digest_file, read_record, write_record
+from orchestrator.train.checkpoint import read_model, weights_of, write_model
+
+FORMAT_VERSION = 1
+
+_MANIFEST, _NETWORK, _GRAPH = "model.json", "model.safetensors", "graph"
+
+AnyPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Model:
+    network: Path
+    graph: Path
+    search: Search
+    weights: Weights
+    features: FeatureConfig | None
+    """Not known of a model that was trained on ready-made features."""
+
+    def write(self, directory: Path) -> None:
+        stored = read_model(self.network)
+        write_model(directory / _NETWORK, weights_of(stored), stored.fields, durable=True)
+        # The graph has the LM in it.
+        shutil.copytree(
+            self.graph, directory / _GRAPH, ignore=shutil.ignore_patterns(ESTIMATED_LM_FILE, ".*")
+        )
+        fields = {
+            "search": asdict(self.search),
+            "weights": asdict(self.weights),
+            "features": self.features and asdict(self.features),
+            "graph": {path.name: digest_file(path) for path in sorted((directory / _GRAPH).iterdir())},
+        }
+        write_record(directory / _MANIFEST, FORMAT_VERSION, fields)
+
+
+def find_model(path: Path, best: bool, mfcc_config: AnyPath | None, fbank_config: AnyPath | None) -> Model:
+    if (path / _MANIFEST).is_file():
+        if best:
+            raise KorchError(
+                f"{path} is an export, which has one model. Export the best one of the experiment."
+            )
+        model = _from_export(path)
+    elif Experiment(path).stamps.is_dir():
+        model = _from_experiment(Experiment(path), best)
+    else:
+        problem = "this is not a model" if path.exists() else "no such directory"
+        raise InputError(path, None, f"{problem}. Give an experiment's directory, or one from korch export.")
+    if not (mfcc_config or fbank_config):
+        return model
+    if model.features:
+        raise KorchError(f"{path} knows how its features are computed. Leave the feature config out.")
+    if mfcc_config and fbank_config:
+        raise KorchError("there is an MFCC config and an fbank config. Give the one that training used.")
+    config = read_feature_config("mfcc" if mfcc_config else "fbank", Path(mfcc_config or fbank_config or ""))
+    return replace(model, features=config)
+
+
+def _from_experiment(experiment: Experiment, best: bool) -> Model:
+    if not (experiment.final.exists() and experiment.choice.exists()):
+        raise KorchError(
+            f"{experiment.root} has not decoded its dev set, which chooses the weights of the search. "
+            "Run it to the end; on Kaldi's alignments, with graph=DIR."
+        )
+    if best and not experiment.best.exists():
+        raise KorchError(
+            f"{experiment.root} has no best checkpoint, as no background WER ended. Use the final model."
+        )
+    features = _feature_config(read_model(experiment.final).fields.get("features"))
+    network = experiment.best if best else experiment.final
+    return Model(network, experiment.graph, *read_choice(experiment.choice), features)
+
+
+def _from_export(directory: Path) -> Model:
+    fields = read_record(directory / _MANIFEST, FORMAT_VERSION)
+    try:
+        search, weights = Search(**fields["search"]), Weights(**fields["weights"])
+        features, digests = _feature_config(fields["features"]), dict(fields["graph"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedFileError(directory / _MANIFEST, f"a field is missing or wrong ({error})") from None
+    for name, digest in digests.items():
+        path = directory / _GRAPH / name
+        if not path.is_file() or digest_file(path) != digest:
+            raise DamagedFileError(
+                path, "it is not the file that was exported. Copy or export the model again."
+            )
+    return Model(directory / _NETWORK, directory / _GRAPH, search, weights, features)
+
+
+def _feature_config(fields: dict[str, Any] | None) -> FeatureConfig | None:
+    return FeatureConfig(**fields) if fields else None

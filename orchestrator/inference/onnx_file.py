@@ -1,0 +1,102 @@
+"""The network as an ONNX file: one utterance's features [frame, dim] in, and its scores [frame, unit] out."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from orchestrator.decode.forward import run_network
+from orchestrator.errors import KorchError
+from orchestrator.inference.runner import cpu_lane
+from orchestrator.slots.worker import JobContext
+from orchestrator.train.models.network import Network
+
+FORMAT_VERSION = 1
+
+_CHUNK_FRAMES = 64
+_TRACED_FRAMES, _CHECKED_FRAMES = 200, (1, 331)
+_TOLERANCE = 1e-3
+
+
+class _OneUtterance(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, features: Tensor) -> Tensor:
+        network, frames = self.network, features.shape[0]
+        outputs = (frames + network.subsampling - 1) // network.subsampling
+        if any(network.margins):
+            # Such a network works out its splicing in Python for each length, so it gets equal chunks.
+            before, after = network.margins
+            starts = torch.arange((frames + _CHUNK_FRAMES - 1) // _CHUNK_FRAMES) * _CHUNK_FRAMES
+            batch = features[
+                (starts[:, None] + torch.arange(-before, _CHUNK_FRAMES + after)).clamp(0, frames - 1)
+            ]
+        else:
+            batch = features[None]
+        scores = network.scores(network(batch, torch.full((1,), outputs)))
+        return scores.flatten(0, 1)[:outputs]
+
+
+def write_onnx(source: Path, path: Path) -> None:
+    """The file is run once, at other lengths than it was traced at, and compared with torch."""
+    if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
+        raise KorchError("ONNX needs more packages. Install them with: pip install onnxscript onnxruntime")
+    import onnxruntime
+
+    with cpu_lane() as lane, torch.no_grad():
+        network, description = lane.trained_network(str(source))
+        random = np.random.default_rng(0)
+        traced, *checked = (
+            random.standard_normal((frames, description["feature_dim"]), np.float32)
+            for frames in (_TRACED_FRAMES, *_CHECKED_FRAMES)
+        )
+        wrapped, example = _OneUtterance(network).eval(), torch.from_numpy(traced)
+        # Whatever a network caches is made now, from real tensors.
+        wrapped(example)
+        with _quietly():
+            program = torch.onnx.export(
+                wrapped,
+                (example,),
+                input_names=["features"],
+                output_names=["scores"],
+                dynamic_shapes=({0: "frames"},),
+                verbose=False,
+            )
+        assert program
+        program.model.metadata_props["korch"] = json.dumps(
+            {"format_version": FORMAT_VERSION, "network": description}
+        )
+        for node in program.model.graph:
+            # These hold stack traces, with the paths of this machine.
+            node.metadata_props.clear()
+        program.save(path)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        requests = [np.array([row]) for row in range(len(checked))]
+        for row, expected in run_network(lane, network, checked.__getitem__, requests, JobContext()):
+            (found,) = session.run(None, {"features": checked[row]})
+            if found.shape != expected.shape or not np.allclose(found, expected, _TOLERANCE, _TOLERANCE):
+                raise KorchError(
+                    f"under onnxruntime, {source} gives other scores than in torch. Export it without ONNX."
+                )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter remarks on torch's own internals, and on packages that korch does not use."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

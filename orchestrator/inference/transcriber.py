@@ -1,0 +1,154 @@
+"""Text, and word times, from audio files, data directories or samples."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.corpus.audio import AudioReader, blocks_of_samples
+from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.decode.batching import minibatches
+from orchestrator.decode.forward import check_dimension, run_network
+from orchestrator.errors import KorchError
+from orchestrator.features.config import FeatureConfig
+from orchestrator.features.extract import write_shard
+from orchestrator.features.given import index_given
+from orchestrator.features.store import gather
+from orchestrator.inference.model import AnyPath, find_model
+from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeakerFeatures
+from orchestrator.inference.runner import cpu_lane
+from orchestrator.slots.worker import JobContext
+from orchestrator.tensors import Array
+
+
+@dataclass(frozen=True)
+class Transcript:
+    id: str
+    words: list[str]
+    times: list[tuple[float, float]] | None = None
+    """If they were asked for: each word's start and end, in seconds."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.words)
+
+
+class Transcriber:
+    def __init__(
+        self,
+        model: AnyPath,
+        *,
+        best: bool = False,
+        mfcc_config: AnyPath | None = None,
+        fbank_config: AnyPath | None = None,
+    ) -> None:
+        """`model` is an experiment or an export. `best` takes an experiment's best checkpoint by dev WER.
+
+        A model that was trained on ready-made features needs the Kaldi config that made them, to read audio.
+        """
+        self._name = Path(model)
+        self._model = find_model(self._name, best, mfcc_config, fbank_config)
+        self._searcher = self._model.search.open(self._model.graph)
+        with cpu_lane() as lane:
+            self._network, self._description = lane.trained_network(str(self._model.network))
+        # Only the frame shift is taken from the stand-in, where the features are ready-made.
+        self._config = self._model.features or FeatureConfig("mfcc")
+
+    def files(
+        self, paths: Iterable[AnyPath], *, times: bool = False, same_speaker: bool = False
+    ) -> Iterator[Transcript]:
+        """One transcript for each audio file, in order. Each file is a speaker, unless `same_speaker`."""
+        files = [Path(paths)] if isinstance(paths, str | Path) else list(map(Path, paths))
+        reader = AudioReader(int(self._config["channel"]))
+        recordings = [Recording(path.stem, partial(reader.blocks, path, BLOCK_SECONDS)) for path in files]
+        shared = self._speaker(recordings) if same_speaker else None
+        for key, recording in zip(_ids(files), recordings, strict=True):
+            yield self._transcribe(key, recording, shared or self._speaker([recording]), times)
+
+    def samples(self, samples: Array, rate: float, *, times: bool = False) -> Transcript:
+        """From one channel of 16-bit integers, or of floats between -1 and 1."""
+        recording = Recording("", partial(blocks_of_samples, samples, rate, BLOCK_SECONDS))
+        return self._transcribe("", recording, self._speaker([recording]), times)
+
+    def data_dir(
+        self, path: AnyPath, *, times: bool = False, online_ivector_dir: AnyPath | None = None
+    ) -> list[Transcript]:
+        """A Kaldi data directory, in the order of its ids, exactly as the experiment would decode it."""
+        utterances = read_data_dir(Path(path), needs_text=False)
+        if not utterances[0].features:
+            self._require_config()
+        ivectors = [Path(online_ivector_dir)] if online_ivector_dir else []
+        if bool(ivectors) != bool(self._description.get("ivector_dim")):
+            fix = (
+                "takes no i-vectors. Leave them out."
+                if ivectors
+                else "takes i-vectors. Add --online-ivector-dir DIR."
+            )
+            raise KorchError(f"{self._name} {fix}")
+        with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
+            write_shard(utterances, self._config, [1.0], Path(scratch), 0)
+            gather(Path(scratch), 1)
+            if "norm_vars" in self._description:
+                index_given(Path(scratch), Path(path), utterances, ivectors, self._config)
+            with cpu_lane() as lane:
+                features = lane.features(scratch, self._description)
+            check_dimension(Path(path), features.dim, self._description)
+            found = self._decode(features.__getitem__, minibatches(features.frames), times)
+        return [Transcript(key, *found[row]) for row, key in enumerate(features.ids)]
+
+    def _speaker(self, recordings: Sequence[Recording]) -> SpeakerFeatures:
+        self._require_config()
+        if self._description.get("ivector_dim"):
+            raise KorchError(
+                f"{self._name} takes i-vectors, which korch cannot compute. "
+                "Give a data directory, with --online-ivector-dir DIR."
+            )
+        check_dimension("the feature config", self._config.dim, self._description)
+        cmvn, norm_vars = self._description["cmvn"], self._description.get("norm_vars", False)
+        return SpeakerFeatures(recordings, self._config, cmvn, norm_vars)
+
+    def _require_config(self) -> None:
+        if self._model.features is None:
+            raise KorchError(
+                f"{self._name} was trained on ready-made features, so it does not know how to compute them. "
+                "Name the Kaldi config that made them, with --mfcc-config FILE or --fbank-config FILE."
+            )
+
+    def _transcribe(
+        self, key: str, recording: Recording, speaker: SpeakerFeatures, times: bool
+    ) -> Transcript:
+        words, seconds = [], []
+        for offset, features in speaker.pieces(recording):
+            own_words, own_times = self._decode([features].__getitem__, [np.array([0])], times)[0]
+            words += own_words
+            seconds += [(offset + start, offset + end) for start, end in own_times or ()]
+        return Transcript(key, words, seconds if times else None)
+
+    def _decode(
+        self, features: Callable[[int], Array], requests: Sequence[Array], times: bool
+    ) -> dict[int, tuple[list[str], list[tuple[float, float]] | None]]:
+        with cpu_lane() as lane:
+            scored = run_network(lane, self._network, features, requests, JobContext())
+            return {row: self._search(scores, times) for row, scores in scored}
+
+    def _search(self, scores: Array, times: bool) -> tuple[list[str], list[tuple[float, float]] | None]:
+        if not times:
+            return self._searcher.decode(scores, [self._model.weights])[0], None
+        spans = self._searcher.timed(scores, self._model.weights)
+        step = self._config.frame_shift_seconds * self._network.subsampling
+        return [span.text for span in spans], [(span.first * step, span.end * step) for span in spans]
+
+
+def _ids(files: Sequence[Path]) -> list[str]:
+    """A file's name without its suffix, or its whole path where names repeat. An id holds no spaces."""
+    names = [re.sub(r"\s", "_", path.stem) for path in files]
+    uses = Counter(names)
+    return [
+        name if uses[name] == 1 else re.sub(r"\s", "_", str(path))
+        for name, path in zip(names, files, strict=True)
+    ]
