@@ -14,7 +14,7 @@ from orchestrator.options import Options, check_options
 from orchestrator.splicing import parse_splice_indexes
 from orchestrator.train.advice import Slots, advise, idle_share
 from orchestrator.train.plan import Amounts, plan_for
-from tests.workflow.kaldi_project import OwnPool
+from tests.workflow.in_process import OwnPool
 
 SIX_DAYS = """--stage -10 --feat-type raw
 --splice-indexes "layer0/-2:-1:0:1:2 layer1/-1:2 layer3/-3:3 layer4/-7:2"

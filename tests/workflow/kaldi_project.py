@@ -1,21 +1,15 @@
-"""A Kaldi recipe's directory with a little of AN4, and a way to run korch's steps in this process."""
+"""A Kaldi recipe's directory with a little of AN4."""
 
 import shutil
-from contextlib import AbstractContextManager
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 from orchestrator.cli.flags import as_flags
 from orchestrator.cli.kaldi_script import read_script_call
 from orchestrator.kaldi.matrix import encode_matrix, write_entry
-from orchestrator.slots.pool import Outcome
-from orchestrator.slots.worker import JobContext
-from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.orders import Orders
-from orchestrator.workflow.run import Run, steps_through
-from orchestrator.workflow.stamps import Stamps
+from orchestrator.workflow.run import Run
+from tests.workflow.in_process import carry_out
 
 # 6 iterations of 2 or 3 jobs. Iteration 1 adds a layer, and iteration 4 mixes up.
 TINY = {
@@ -34,21 +28,8 @@ TINY = {
     "mix_up": 800,
     "prior_subset_size": 100,
     "precision": "fp32",
+    "wer_every": 0,
 }
-
-
-class OwnPool(AbstractContextManager):
-    def __init__(self):
-        from orchestrator.workflow.worker import open_device
-
-        self._handle = open_device(".", "", "cpu")()
-
-    def __exit__(self, *_):
-        pass
-
-    def run(self, jobs):
-        for index, job in reversed(list(enumerate(jobs))):
-            yield Outcome(index, self._handle(job.payload, JobContext()), 0, "cpu", "here", 0, 0, 1)
 
 
 class KaldiProject:
@@ -78,19 +59,7 @@ class KaldiProject:
         return Run(read_script_call(self.arguments(**flags)).options)
 
     def run(self, **flags):
-        """What Snakemake would do. Returns the names of the steps that ran."""
-        run = self.plan(**flags)
-        survey = run.survey()
-        run.experiment.stamps.mkdir(parents=True, exist_ok=True)
-        run.prepare(survey, None, None)
-        wanted = steps_through(run.steps, "report", run.options.exit_stage)
-        steps = [step for step in wanted if step.name in survey.pending]
-        with mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()):
-            for step in steps:
-                actions = Actions(Orders.read(run.experiment), step.name, 1)
-                products = getattr(actions, step.action)(**step.arguments)
-                Stamps(run.experiment).write(step.name, products, actions.notes)
-        return [step.name for step in steps]
+        return carry_out(self.plan(**flags))
 
     def write_ivectors(self, name, seed=0, period=10):
         folder, random = Path(f"exp/ivectors_{name}"), np.random.default_rng(seed)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,9 @@ import soundfile
 from safetensors.numpy import load_file
 
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
+from orchestrator.recipe import resolve_options
+from orchestrator.workflow.run import Run
+from tests.workflow.in_process import OwnSpareWorker, carry_out
 
 ROOT = Path(__file__).parent.parent.parent
 DIGITS = ROOT / "recipes/digits/data"
@@ -57,7 +60,7 @@ class Project:
         }
 
     @classmethod
-    def create(cls, directory):
+    def create(cls, directory, train=slice(0, 24), test=slice(0, 4)):
         project = cls(directory)
         data = project.directory / "data"
         (data / "audio").mkdir(parents=True)
@@ -65,9 +68,9 @@ class Project:
         shutil.copytree(ROOT / "conf", project.directory / "conf")
         for name in ("lexicon.txt", "lm.arpa"):
             shutil.copy(DIGITS / name, data)
-        _copy_utterances(DIGITS / "train", data / "train", slice(0, 24))
+        _copy_utterances(DIGITS / "train", data / "train", train)
         _copy_utterances(DIGITS / "train", data / "dev", slice(100, 104))
-        _copy_utterances(DIGITS / "test", data / "test", slice(0, 4))
+        _copy_utterances(DIGITS / "test", data / "test", test)
         return project
 
     def copy(self, directory):
@@ -110,6 +113,12 @@ class Project:
         assert process.returncode == status, output
         assert "Traceback" not in output, output
         return output
+
+    def run_here(self, spare_worker=OwnSpareWorker, cores=1, **options):
+        """Without Snakemake or any other process. Returns the names of the steps that ran."""
+        given = {name: value for name, value in {**self.options, **options}.items() if value is not None}
+        with chdir(self.directory):
+            return carry_out(Run(resolve_options(given), cores), spare_worker)
 
     def inject(self, **faults):
         """Make the workers misbehave; `faults/sitecustomize.py` lists the ways."""

@@ -97,7 +97,7 @@ def test_inputs_are_kaldis_and_changes_to_them_are_noticed(kaldi_project, kaldi,
     assert {"given.test", "forward.test"} <= pending() and "forward.dev" not in pending()
     with Path("exp/tri3/graph/words.txt").open("a") as words:
         words.write("MORE 999\n")
-    assert {"graph", "search.dev.0"} <= pending() and "train.last" not in pending()
+    assert {"graph", "search.dev.1_of_1"} <= pending() and "train.last" not in pending()
     ali = Path("exp/tri3_ali/ali.1.gz")
     ali.write_bytes(gzip.compress(gzip.decompress(ali.read_bytes()) + b"other 3\n"))
     assert {"egs.all", "train.last", "export.nnet2"} <= pending() and "given.train" not in pending()

@@ -86,16 +86,20 @@ CHANGES = {
     "`use_gpu`, `jobs_per_gpu`, `precision` or `num_blocks`": setting(
         use_gpu="no", jobs_per_gpu=3, precision="fp16", num_blocks=4
     ),
+    "`wer_every`, `wer_utterances` or `nj`": setting(wer_every=2, wer_utterances=2, nj=3),
     "A newer korch has an option more": forget_an_option,
     "A test transcript": edit("data/test/text", " ", " ONE "),
     "A test set's audio": quieter("test"),
     "A test set is added": add_test_set,
     "The language model": edit("data/lm.arpa", "\n-1.", "\n-2."),
+    "The LM is estimated instead, or `lm_order`": setting(lm=None, lm_order=2),
+    "`search`": setting(search="greedy"),
     "A word is added to the lexicon": edit("data/lexicon.txt", "ONE", "WON W AH N\nONE"),
     "`beam`, `lm_weights` and the like": setting(lm_weights="2"),
     "A dev transcript": edit("data/dev/text", " ", " ONE "),
     "A training transcript": edit("data/train/text", " ", " ONE "),
     "The pronunciation of a training word": edit("data/lexicon.txt", "ONE", "ONE W"),
+    "The alphabet, or characters in place of a lexicon": setting(lexicon=None),
     "Training audio": quieter("train"),
     "A training option, such as `num_epochs`": setting(num_epochs=7),
     "The feature config, or `speeds`": edit("conf/fbank.conf", "=40", "=30"),
@@ -207,7 +211,7 @@ def test_snakemake_redoes_only_what_is_outdated_and_says_why(finished, reference
     assert finished.redone_since(stamps) == {
         *("features.train.0", "cmvn.train", "graph", "report.all"),
         *(f"{step}.{name}" for step in ("hyp", "score") for name in ("dev", "test")),
-        *("search.dev.0", "search.test.0"),
+        *("search.dev.1_of_1", "search.test.1_of_1"),
     }
     archive = "features/train/feats.0.ark"
     assert (finished.exp / archive).read_bytes() == (reference.exp / archive).read_bytes()

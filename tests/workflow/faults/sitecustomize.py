@@ -1,6 +1,7 @@
 """Makes korch's real worker misbehave, as KORCH_TEST_FAULTS says. Python imports this at every start.
 
 jobs:     {"ITERATION.JOB": [fault, ...]}, one fault for each attempt at that job, in order
+evaluations: {"ITERATION": "fail" or "hang"}. The fault "await" holds a job until its model has been evaluated
 busy:     how many workers find their device busy or unavailable
 standin:  compute on the CPU where the slot is a stand-in GPU
 memory:   bytes of a real GPU that a worker may use
@@ -18,6 +19,8 @@ from pathlib import Path
 def install(faults):
     import torch
 
+    from orchestrator.evaluation import job as evaluation
+    from orchestrator.slots.worker import _Server
     from orchestrator.train import checkpoint, device, job
 
     directory = Path(faults["directory"])
@@ -54,6 +57,9 @@ def install(faults):
         while fault == "pause" and not (directory / "go").exists():
             context.heartbeat()
             time.sleep(0.02)
+        while fault == "await" and not (directory / f"evaluated.{Path(payload['model']).stem}").exists():
+            context.heartbeat()
+            time.sleep(0.02)
         if fault == "oom":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if fault == "lost":
@@ -70,7 +76,33 @@ def install(faults):
             os.truncate(output, 1000)
         return result
 
+    evaluate, send, marks = evaluation.evaluate, _Server._send, []
+
+    def faulty_evaluate(lane, payload, context):
+        iteration = Path(payload["model"]).stem
+        marks.append(directory / f"evaluated.{iteration}")
+        fault = faults.get("evaluations", {}).get(iteration)
+        if fault == "fail":
+            raise ZeroDivisionError("a bug")
+        if fault == "hang":
+            marks.pop().touch()
+            time.sleep(3600)
+        return evaluate(lane, payload, context)
+
+    def marking_send(self, message):
+        send(self, message)
+        if marks and b'"heartbeat"' not in message:
+            marks.pop().touch()
+
     device.Device.__init__, job.train = faulty_open, faulty_train
+    evaluation.evaluate, _Server._send = faulty_evaluate, marking_send
+
+
+if "orchestrator.workflow.job" in sys.orig_argv and "evaluations" in os.environ["KORCH_TEST_FAULTS"]:
+    from orchestrator.slots import spare
+
+    # Beside other tests there is no idle time to run in.
+    spare._put_last = lambda pid: None
 
 
 def show_files_late(seconds):

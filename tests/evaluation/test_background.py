@@ -1,0 +1,141 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from orchestrator.errors import KorchError
+from orchestrator.options import check_options
+from orchestrator.records import read_records
+from orchestrator.train.checkpoint import read_model, weights_of
+from orchestrator.train.shelf import Shelf
+from tests.workflow.in_process import OwnSpareWorker
+from tests.workflow.project import wait_until
+
+
+def evaluations(project):
+    return list(read_records(project.exp / "evaluations.jsonl"))
+
+
+def evaluated(project):
+    return [record["iteration"] for record in evaluations(project)]
+
+
+def best(project):
+    assert (project.exp / "best.safetensors").exists()
+    return int(Path(os.readlink(project.exp / "best.safetensors")).stem)
+
+
+def scripted(errors):
+    """A worker that finds `errors[iteration]`, and 50 for any other checkpoint."""
+
+    class Scripted(OwnSpareWorker):
+        def result(self):
+            found = errors.get(int(Path(self._job.payload["model"]).stem), 50)
+            if found is None:
+                raise KorchError("its process died")
+            return {"errors": found, "wer": float(found), "objective": -1.0}
+
+    return Scripted
+
+
+def test_a_checkpoint_gets_the_wer_that_decoding_gives_it(project, reference, capsys):
+    one_setting = {"lm_weights": 0.1, "word_insertion_penalties": -4}
+    project.run_here(wer_every=3, **one_setting)
+    assert evaluated(project) == [3, 6, 9, 12] and project.tensors() == reference.tensors()
+    assert f"dev WER {evaluations(project)[2]['wer']:.2f}% after 9" in capsys.readouterr().err
+    last = evaluations(project)[-1]
+    assert last["format_version"] == 1 and last["start"] <= last["end"]
+    assert f"<td>12</td><td>{last['wer']:.4g}</td>" in (project.exp / "report.html").read_text()
+
+    project.run_here(stage=12, max_models_combine=1, **one_setting)
+    counts = "{errors} / {words}, {insertions} ins, {deletions} del, {substitutions} sub".format(**last)
+    assert counts in (project.exp / "decode_dev/wer").read_text() and last["deletions"] < last["words"]
+    assert f"dev objective {last['objective']:.4f}" in capsys.readouterr().err
+
+
+def test_a_slow_evaluator_skips_to_the_newest_and_keeps_its_checkpoint(project, capsys):
+    class Slow(OwnSpareWorker):
+        polls = 4
+
+    project.run_here(Slow, wer_every=1, wer_utterances=2, exit_stage="combine")
+    assert evaluated(project) == [1, 5, 9] and "warning" not in capsys.readouterr().err
+    assert {record["sentences"] for record in evaluations(project)} == {2}
+
+
+def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project):
+    worker, shelf = scripted({1: 30, 3: 20, 5: 10, 6: 10}), Shelf(project.exp / "train")
+    project.options |= {"wer_every": 1, "num_blocks": 3}
+    project.run_here(worker, exit_stage=7)
+    assert best(project) == 5 and shelf.kept() == [0, 4, 5, 6, 7]
+    with (project.exp / "evaluations.jsonl").open("a") as stream:
+        stream.write('{"iteration": 8, "err')
+    project.run_here(worker, wer_every=0, exit_stage=10)
+    assert best(project) == 5 and evaluated(project) == list(range(1, 8))
+    project.run_here(worker, exit_stage="combine")
+    assert best(project) == 5 and evaluated(project) == [*range(1, 8), 10, 11, 12]
+
+    # Model 3 was better, but gave way to 5.
+    project.run_here(worker, stage=4, exit_stage="train")
+    assert best(project) == 4 and evaluated(project) == [1, 2, 3, 4]
+    project.run_here(scripted({7: 1}), exit_stage="combine")
+    assert best(project) == 7 and shelf.kept() == [0, 4, 7, 8, 10, 11, 12]
+
+    # Falling back from a damaged checkpoint is a rewind too.
+    os.truncate(shelf.model(10), 100)
+    project.run_here(scripted({9: 0}), stage="combine", exit_stage="decode")
+    assert best(project) == 9 and evaluated(project) == list(range(1, 13))
+    project.run_here(worker, stage="train", exit_stage="train")
+    assert not evaluations(project) and not os.path.lexists(project.exp / "best.safetensors")
+
+
+def test_wers_under_another_lm_are_not_compared(project):
+    worker = scripted({1: 0, 5: 40})
+    project.run_here(worker, wer_every=1, exit_stage=3)
+    project.run_here(worker, wer_every=1, exit_stage=7, lm=None)
+    assert best(project) == 5
+
+
+def test_failures_are_recorded_and_three_in_a_row_end_the_attempts(project, reference, capsys):
+    project.run_here(scripted(dict.fromkeys([2, 4, 5, 6])), wer_every=1, exit_stage="combine")
+    assert ["failure" in each for each in evaluations(project)] == [False, True, False, True, True, True]
+    assert (
+        "its process died (see exp/tiny/log/evaluate.6.log). Training goes on without"
+        in capsys.readouterr().err
+    )
+    last = [read_model(each.exp / "train/12.safetensors").checksum for each in (project, reference)]
+    assert last[0] == last[1]
+
+
+def test_early_stopping_settles_on_the_best_checkpoint(project, capsys):
+    project.options |= {"wer_every": 1, "early_stopping": 3, "num_blocks": 3}
+    project.run_here(scripted({1: 30, 3: 20}))
+    assert "stopping early" in capsys.readouterr().err
+    assert max(record["iteration"] for record in project.records()) == 6
+    third = weights_of(read_model(project.exp / "train/3.safetensors"))
+    assert project.tensors() == {name: tensor.tobytes() for name, tensor in third.items()}
+    assert project.run_here() == []
+
+    project.run_here(stage=7, early_stopping=0, wer_every=0)
+    assert max(record["iteration"] for record in project.records()) == 11
+    with pytest.raises(KorchError, match="wer_every=0 turns off"):
+        check_options({"early_stopping": 3, "wer_every": 0})
+
+
+@pytest.mark.parametrize("graph", ["exp/tri3/graph", None])
+def test_nnet2_is_followed_as_it_grows_and_without_a_graph_by_its_objective(kaldi_project, graph):
+    kaldi_project.run(wer_every=1, wer_utterances=1, graph=graph, max_active=50, exit_stage="combine")
+    records = list(read_records(Path("exp/nnet/evaluations.jsonl")))
+    assert [each["iteration"] for each in records] == [1, 2, 3, 4, 5, 6]
+    assert records[-1]["objective"] > records[0]["objective"]
+    assert {each["wer"] is None for each in records} == {graph is None}
+    assert Path("exp/nnet/best.safetensors").exists()
+
+
+def test_a_real_evaluator_that_fails_or_hangs_changes_nothing_and_ends_with_its_run(finished, reference):
+    finished.inject(jobs={f"{k}.1": ["await"] for k in (8, 9, 10)}, evaluations={"9": "fail", "10": "hang"})
+    output = finished.run("train", stage=8, wer_every=1, cores=1)
+    assert "the background WER failed: ZeroDivisionError: a bug" in output and "% after 8" in output
+    assert evaluated(finished) == [8, 9] and best(finished) == 8
+    last = [read_model(each.exp / "train/12.safetensors").checksum for each in (finished, reference)]
+    assert last[0] == last[1]
+    wait_until(lambda: not finished.processes())

@@ -1,0 +1,186 @@
+"""One small model that does recognise digits. It is trained from characters, with no lexicon and no LM."""
+
+import json
+import os
+import shutil
+import tracemalloc
+from contextlib import chdir
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+import soxr
+import torch
+from safetensors.numpy import load_file
+
+from orchestrator.cli import export, transcribe
+from orchestrator.corpus.table import read_table
+from orchestrator.decode.posteriors import read_shard
+from orchestrator.decode.scoring import score
+from orchestrator.errors import KorchError
+from orchestrator.features.store import FeatureSet
+from orchestrator.inference import Transcriber, export_model
+from tests.workflow.project import Project
+
+OPTIONS = {
+    **dict.fromkeys(["lexicon", "lm", "dev", "lm_weights"]),
+    "hidden_dim": 64,
+    "num_hidden_layers": 3,
+    "num_epochs": 8,
+    "minibatch_size": 8,
+    "wer_every": 8,
+    "num_jobs_initial": 1,
+    "num_jobs_final": 1,
+    "samples_per_iter": 20000,
+    "initial_effective_lrate": 0.02,
+}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    project = Project.create(tmp_path_factory.mktemp("trained"), train=slice(0, 260), test=slice(0, 26))
+    project.options |= OPTIONS
+    project.run_here()
+    return project
+
+
+@pytest.fixture(scope="module")
+def transcriber(trained):
+    return Transcriber(trained.exp)
+
+
+def clips(project, speaker):
+    return sorted(project.directory.glob(f"data/audio/{speaker}-*.wav"))
+
+
+def hypotheses(project):
+    return read_table(project.exp / "decode_test/hyp.txt", str.split)
+
+
+def test_it_has_learnt_the_digits_and_is_scored_in_full(trained):
+    assert trained.wer() < 25
+    scores = json.loads((trained.exp / "decode_test/scores.json").read_text())
+    assert list(scores["speakers"]) == ["f3", "linda"] and round(scores["wer"], 2) == trained.wer()
+    assert "%CER" in (trained.exp / "decode_test/scores.txt").read_text()
+
+
+def test_an_export_gives_the_experiments_hypotheses_after_the_experiment_is_gone(trained, tmp_path, capfd):
+    copy = trained.copy(tmp_path / "copy")
+    export.main([str(copy.exp), str(tmp_path / "out"), "--onnx"])
+    shutil.rmtree(copy.exp)
+    model = (tmp_path / "out").rename(tmp_path / "moved")
+    assert capfd.readouterr().err == ""
+    (copy.directory / "data/test/text").unlink()
+    transcribe.main([str(model), str(copy.directory / "data/test")])
+    expected = (trained.exp / "decode_test/hyp.txt").read_text()
+    assert capfd.readouterr().out == expected
+    for speaker in ("f3", "linda"):
+        transcribe.main([str(model), "--same-speaker", *map(str, clips(trained, speaker))])
+    assert capfd.readouterr().out == expected
+
+    session = onnxruntime.InferenceSession(model / "model.onnx")
+    features = FeatureSet(trained.exp / "features/test", "speaker")
+    for key, scores in read_shard(trained.exp / "decode_test/shards", 0, 1):
+        (found,) = session.run(["scores"], {"features": features[features.ids.index(key)]})
+        np.testing.assert_allclose(found, scores, atol=1e-3)
+    assert os.fsencode(torch.__path__[0]) not in (model / "model.onnx").read_bytes()
+
+
+def test_greedy_search_needs_no_forward_pass_and_is_exported(trained, tmp_path):
+    copy = trained.copy(tmp_path / "copy")
+    copy.options |= OPTIONS
+    assert not {"forward.test", "train.last"} & set(copy.run_here(search="greedy"))
+    assert [path.name for path in (copy.exp / "graph").iterdir()] == ["spellings.json"]
+    assert json.loads((copy.exp / "decode_test/scores.json").read_text())["cer"] < 30
+    export_model(copy.exp, tmp_path / "out")
+    found = Transcriber(tmp_path / "out").data_dir(copy.directory / "data/test")
+    assert {each.id: each.words for each in found} == hypotheses(copy)
+
+
+def test_the_best_checkpoint_is_exported_without_its_optimiser(trained, tmp_path):
+    export_model(trained.exp, tmp_path / "out", best=True)
+    exported, best = (
+        load_file(tmp_path / "out/model.safetensors"),
+        load_file(trained.exp / "best.safetensors"),
+    )
+    assert exported.keys() == trained.tensors().keys() < best.keys()
+    assert all(np.array_equal(tensor, best[name]) for name, tensor in exported.items())
+
+
+def test_any_rate_and_format_gives_the_same_words(trained, transcriber, tmp_path):
+    samples, rate = soundfile.read(clips(trained, "linda")[1])
+    (words,) = (each.words for each in transcriber.files(clips(trained, "linda")[1]))
+    (tmp_path / "b").mkdir()
+    paths = [tmp_path / name for name in ("a b.flac", "same.wav", "b/same.wav")]
+    for path, other in zip(paths, (44100, 48000, 22050), strict=True):
+        soundfile.write(path, np.column_stack([soxr.resample(samples, rate, other)] * 2), other)
+    found = list(transcriber.files(paths))
+    assert len(words) > 2 and [each.words for each in found] == [words] * 3
+    assert [each.id for each in found] == ["a_b", str(paths[1]), str(paths[2])]
+    assert transcriber.samples(samples, rate).words == words
+    assert transcriber.samples((samples * 32768).astype(np.int16), rate).text == " ".join(words)
+    assert transcriber.samples(samples[:0], rate).words == transcriber.samples(samples[:99], rate).words == []
+
+
+def test_a_long_recording_keeps_its_words_and_their_times_in_flat_memory(
+    trained, transcriber, tmp_path, capfd
+):
+    parts = [soundfile.read(path, dtype="int16")[0] for path in clips(trained, "linda")]
+    texts = [
+        read_table(trained.directory / "data/test/text", str.split)[p.stem] for p in clips(trained, "linda")
+    ]
+    peaks = {}
+    for repeats in (4, 20):
+        soundfile.write(tmp_path / f"{repeats}.wav", np.concatenate(parts * repeats), 16000)
+        tracemalloc.start()
+        transcribe.main([str(trained.exp), str(tmp_path / f"{repeats}.wav"), "--ctm"])
+        peaks[repeats] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        lines = [line.split() for line in capfd.readouterr().out.splitlines()]
+    assert peaks[20] < 1.3 * peaks[4]
+    ends = np.cumsum([len(part) / 16000 for part in parts * 20])
+    heard = {clip: [] for clip in range(len(ends))}
+    for key, channel, start, duration, word in lines:
+        assert (key, channel) == ("20", "1") and 0 < float(duration) < 1
+        heard[int(np.searchsorted(ends, float(start) + float(duration) / 2))].append(word)
+    assert ends[-1] > 300 and score(dict(enumerate(texts * 20)), heard).wer < 25
+
+
+def test_the_callers_torch_is_left_as_it_was(trained):
+    threads, state = torch.get_num_threads(), torch.get_rng_state()
+    torch.set_num_threads(2)
+    try:
+        Transcriber(trained.exp).samples(np.zeros(1600), 16000)
+        assert torch.get_num_threads() == 2 and torch.equal(torch.get_rng_state(), state)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_mistakes_are_named(trained, transcriber, tmp_path):
+    def refused(message, call, *arguments, **keywords):
+        with chdir(tmp_path), pytest.raises(KorchError, match=message):
+            list(call(*arguments, **keywords))
+
+    (tmp_path / "cut.wav").write_bytes(clips(trained, "f3")[0].read_bytes()[:-999])
+    (tmp_path / "notes.txt").write_text("no audio here")
+    refused("cut.wav: the audio is cut short", transcriber.files, ["cut.wav"])
+    refused("notes.txt: cannot decode", transcriber.files, ["notes.txt"])
+    refused("No such file", transcriber.files, ["touch ran |"])
+    refused("Give one channel", transcriber.samples, np.zeros((9, 2)), 16000)
+    refused("between -1 and 1", transcriber.samples, np.full(9, 20000.0), 16000)
+    refused("the rate is 0", transcriber.samples, np.zeros(9), 0)
+    refused("nowhere: no such directory", Transcriber, "nowhere")
+    refused("knows how its features are computed", Transcriber, trained.exp, mfcc_config="conf")
+    (tmp_path / "early/stamps").mkdir(parents=True)
+    refused("has not decoded its dev set", export_model, "early", "out")
+    refused("already exists", export_model, trained.exp, ".")
+
+    export_model(trained.exp, tmp_path / "out")
+    refused("is an export, which has one model", Transcriber, "out", best=True)
+    os.truncate(tmp_path / "out/model.safetensors", 999)
+    refused("model.safetensors is damaged", Transcriber, "out")
+    (tmp_path / "out/graph/words.txt").write_text("<eps> 0\n")
+    refused("words.txt is damaged", Transcriber, "out")
+    (tmp_path / "out/model.json").write_text('{"format_version": 2}')
+    refused("Upgrade korch", Transcriber, "out")

@@ -1,0 +1,63 @@
+"""Runs korch's steps in this process, which spares a test the start of Snakemake, jobs and workers."""
+
+from contextlib import AbstractContextManager
+from unittest import mock
+
+from orchestrator.slots.pool import Job, Outcome
+from orchestrator.slots.worker import JobContext
+from orchestrator.workflow.actions import Actions
+from orchestrator.workflow.orders import Orders
+from orchestrator.workflow.run import steps_through
+from orchestrator.workflow.stamps import Stamps
+
+
+class OwnPool(AbstractContextManager):
+    def __init__(self):
+        from orchestrator.workflow.worker import open_device
+
+        self._handle = open_device(".", "", "cpu")()
+
+    def __exit__(self, *_):
+        pass
+
+    def run(self, jobs):
+        for index, job in reversed(list(enumerate(jobs))):
+            yield Outcome(index, self._handle(job.payload, JobContext()), 0, "cpu", "here", 0, 0, 1)
+
+
+class OwnSpareWorker:
+    """Its result is ready at the `polls`-th look, and only then does it read the checkpoint."""
+
+    polls = 1
+
+    def __init__(self, *_):
+        self._pool = OwnPool()
+
+    def begin(self, payload, log):
+        self._job, self._looks = Job(payload, log), 0
+
+    def result(self):
+        self._looks += 1
+        return next(self._pool.run([self._job])).result if self._looks >= self.polls else None
+
+    def close(self):
+        pass
+
+
+def carry_out(run, spare_worker=OwnSpareWorker):
+    """What Snakemake would do. Returns the names of the steps that ran."""
+    survey = run.survey()
+    run.experiment.stamps.mkdir(parents=True, exist_ok=True)
+    run.prepare(survey, None, None)
+    wanted = steps_through(run.steps, "report", run.options.exit_stage)
+    needed = {name for step in wanted for name in (step.name, *step.after)}
+    steps = [step for step in run.steps if step.name in needed and step.name in survey.pending]
+    with (
+        mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()),
+        mock.patch("orchestrator.evaluation.background.SpareWorker", spare_worker),
+    ):
+        for step in steps:
+            actions = Actions(Orders.read(run.experiment), step.name, 1)
+            products = getattr(actions, step.action)(**step.arguments)
+            Stamps(run.experiment).write(step.name, products, actions.notes)
+    return [step.name for step in steps]
