@@ -1,0 +1,38 @@
+"""The time and memory of a command, with all the processes that it starts."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    """The peak of the largest process."""
+    output: str
+
+
+def measure(
+    command: Sequence[object], cwd: Path | None = None, cores: int = 1, env: Mapping[str, str] | None = None
+) -> Cost:
+    allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    environment = {**(env or os.environ), "CUDA_VISIBLE_DEVICES": ""}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        arguments = ["taskset", "--cpu-list", allowed, *map(str, command)]
+        process = subprocess.Popen(arguments, cwd=cwd, env=environment, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(f"{' '.join(arguments)} failed:\n{errors.read()[-3000:]}")
+        return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output.read())

@@ -1,0 +1,62 @@
+"""`korch transcribe` on a finished experiment's dev set: by whose mean it takes, and joined into long files.
+
+.venv/bin/python -m benchmarks.transcribing EXP
+"""
+
+import sys
+import tempfile
+from collections import defaultdict
+from itertools import cycle
+from pathlib import Path
+
+import soundfile
+
+from benchmarks.measure import measure
+from orchestrator.corpus.audio import AudioReader
+from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.decode.scoring import format_rate, score
+from orchestrator.experiment import DEV, Experiment
+
+RATE = 44_100
+
+
+def transcribe(*arguments: object) -> dict[str, list[str]]:
+    output = measure(["korch", "transcribe", *arguments]).output
+    return {key: words for key, *words in map(str.split, output.splitlines())}
+
+
+def main(exp: str) -> None:
+    data = Experiment(Path(exp)).data(DEV)
+    utterances = read_data_dir(data)
+    references = {each.id: each.words for each in utterances}
+    samples = {each.id: AudioReader().read(each).resampled(RATE) / 32768 for each in utterances}
+    with tempfile.TemporaryDirectory() as scratch:
+        files = defaultdict(list)
+        for each in utterances:
+            files[each.speaker].append(Path(scratch, f"{each.id}.wav"))
+            soundfile.write(files[each.speaker][-1], samples[each.id], RATE)
+        together = [transcribe(exp, "--same-speaker", *own) for own in files.values()]
+        ways = {
+            "the data directory": transcribe(exp, data),
+            "--same-speaker": {key: words for found in together for key, words in found.items()},
+            "each file alone": transcribe(exp, *(path for own in files.values() for path in own)),
+        }
+        for way, found in ways.items():
+            print(f"{way:<20}{format_rate('WER', score(references, found))}")
+        for minutes in (6, 60):
+            path, said = Path(scratch, "long.wav"), []
+            with soundfile.SoundFile(path, "w", RATE, 1) as sound:
+                for each in cycle(utterances):
+                    if sound.frames >= 60 * minutes * RATE:
+                        break
+                    sound.write(samples[each.id])
+                    said += each.words
+            cost = measure(["korch", "transcribe", exp, path, "--ctm"])
+            counts = score({"": said}, {"": [line.split()[4] for line in cost.output.splitlines()]})
+            print(
+                f"{minutes} minutes: {cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB, WER {counts.wer:.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
