@@ -64,9 +64,8 @@ def main(size: int = 20_000) -> None:
             lm = estimate_arpa(text[TEST_SENTENCES:], words, 3, Path(scratch, "lm.arpa"))
         with timed("build"):
             graph, *_ = build_graph(lexicon, lm, Path(scratch))
-        print(
-            f"{size:,} words, {sum(ArpaReader(lm).counts):,} n-grams, a graph of {graph.stat().st_size / 1e6:.0f} MB"
-        )
+        ngrams, megabytes = sum(ArpaReader(lm).counts), graph.stat().st_size / 1e6
+        print(f"{size:,} words, {ngrams:,} n-grams, a graph of {megabytes:.0f} MB")
         searcher = Searcher(Path(scratch), options.beam, options.max_active)
     references = {str(number): sentence for number, sentence in enumerate(text[:TEST_SENTENCES])}
     matrices = {key: posteriors(lexicon, sentence, noise) for key, sentence in references.items()}

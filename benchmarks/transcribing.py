@@ -53,9 +53,8 @@ def main(exp: str) -> None:
                     said += each.words
             cost = measure(["korch", "transcribe", exp, path, "--ctm"])
             counts = score({"": said}, {"": [line.split()[4] for line in cost.output.splitlines()]})
-            print(
-                f"{minutes} minutes: {cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB, WER {counts.wer:.2f}"
-            )
+            figures = f"{cost.cpu_seconds:.1f} CPU s, {cost.megabytes:.0f} MB, WER {counts.wer:.2f}"
+            print(f"{minutes} minutes: {figures}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Word errors as Kaldi's `compute-wer` counts them. Every figure for words comes from one alignment."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
@@ -98,7 +99,7 @@ def count_characters(alignments: Iterable[Sequence[Edit]]) -> ErrorCounts:
     """Each character counts as a word. As in Kaldi's CER, spaces are left out."""
     edits = [
         kaldialign.edit_distance(
-            "".join(edit.reference for edit in words), "".join(edit.hypothesis for edit in words)
+            _letters(edit.reference for edit in words), _letters(edit.hypothesis for edit in words)
         )
         for words in alignments
     ]
@@ -129,6 +130,11 @@ def percent(part: int, whole: int) -> float:
     if whole == 0:
         return math.inf if part else 0.0
     return 100 * part / whole
+
+
+def _letters(words: Iterable[str]) -> str:
+    """A letter with its accent is one character, however it was stored."""
+    return unicodedata.normalize("NFC", "".join(words))
 
 
 def _as_kaldi_rounds(rate: float) -> str:

@@ -74,6 +74,10 @@ def test_json_has_no_infinity(run):
     assert fields["worst"][0]["alignment"] == [["", "oh"]]
 
 
+def test_an_accented_letter_is_one_character(run):
+    assert "%CER 25.00 [ 1 / 4," in run(ref="u cafe\u0301\n", hyp="u cafe\n").out
+
+
 def test_files_from_windows_score_alike(run):
     plain = run(ref="u a b\nv c\n", hyp="u a x\nv\n")
     assert run(ref="\ufeffv\tc \r\n\r\nu\ta  b", hyp="v \r\nu a x\r\n".encode("utf-16")) == plain
