@@ -51,6 +51,12 @@ class _AudioError(Exception):
     """The cause and the fix, still without the place."""
 
 
+class _Sound(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Otherwise soundfile seeks after each read, which makes the MP3 decoder print false errors."""
+        return False
+
+
 class _Opened(NamedTuple):
     sound: soundfile.SoundFile
     has_mp3_length: bool
@@ -124,7 +130,7 @@ class AudioReader:
             stream.seek(0)
             # Given a path, libsndfile reads the file itself, without a call into Python for each block.
             source = container.repaired or (stream if piped else os.fsencode(audio))
-            with soundfile.SoundFile(source) as sound:
+            with _Sound(source) as sound:
                 if sound.frames == _UNKNOWN_FRAMES:
                     raise _AudioError("the audio is cut short, or does not give its length. Encode it again.")
                 yield _Opened(sound, container.has_mp3_length)

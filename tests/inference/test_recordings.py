@@ -6,10 +6,12 @@ from hypothesis import strategies as st
 
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.utterance import Utterance
+from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.inference.recordings import Recording, SpeakerFeatures, cut_at_pauses
+from tests.workflow.project import DIGITS
 
 RATE = 100
 
@@ -24,6 +26,20 @@ def test_pieces_are_short_lose_nothing_and_end_in_pauses(phrases, block_seconds)
     assert [round(start * RATE) for start, _ in pieces] == np.cumsum([0, *lengths])[:-1].tolist()
     assert all(length <= 30 * RATE for length in lengths)
     assert not any(audio.samples[-10:].any() for _, audio in pieces)
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg", "a.flac"])
+def test_blocks_add_up_to_the_whole_file(tmp_path, name, capfd):
+    path = tmp_path / name
+    soundfile.write(path, *soundfile.read(DIGITS / "train/audio/adam.ogg", 80000))
+    joined = np.concatenate([block.samples for block in AudioReader().blocks(path, 0.25)])
+    np.testing.assert_allclose(
+        joined, AudioReader().read(Utterance("a", "a", (), str(path))).samples, atol=0.1
+    )
+    assert capfd.readouterr().err == ""
+    path.write_bytes(path.read_bytes()[:-4000])
+    with pytest.raises(KorchError, match=name):
+        list(AudioReader().blocks(path, 0.25))
 
 
 @pytest.mark.parametrize("cmvn", ["speaker", "utterance", "none"])
