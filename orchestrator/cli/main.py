@@ -1,6 +1,7 @@
 """Finds the subcommand and imports only that one, so that each starts quickly."""
 
 import importlib
+import os
 import sys
 
 from orchestrator.console import say
@@ -34,6 +35,10 @@ def main() -> int:
         return 2
     try:
         return int(importlib.import_module(f"orchestrator.cli.{command}").main(arguments))
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would try the rest again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (KorchError, OSError) as error:
         say(f"error: {explain(error)}")
         return 1
