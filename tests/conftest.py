@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# Before numpy loads: a step that runs in a test's own process must sum as a worker does.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 from tests.needs import require
 from tests.workflow.kaldi_project import KaldiProject
 from tests.workflow.project import Project, cleaning_up
