@@ -59,10 +59,9 @@ class History:
 
 
 def describe(record: Record) -> str:
-    if record["wer"] is not None:
-        return f"dev WER {record['wer']:.2f}% after {record['iteration']}"
     objective = math.nan if record["objective"] is None else record["objective"]
-    return f"dev objective {objective:.4f} after {record['iteration']}"
+    wer = "" if record["wer"] is None else f", WER {record['wer']:.2f}%"
+    return f"dev {objective:.4f}{wer} after {record['iteration']}"
 
 
 def _ranked(records: Iterable[Record]) -> list[Record]:

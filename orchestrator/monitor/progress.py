@@ -25,7 +25,7 @@ class _Describer:
         now, done = time.monotonic(), row.first_piece + row.jobs
         text = f"iteration {row.iteration + 1}/{self._iterations}, {row.jobs} jobs, objective {objective:.4f}"
         if remark := self._remark():
-            text += f", {remark}"
+            text += f" ({remark})"
         if self._first is None or done <= self._first[1]:
             self._first = now, done
             return text

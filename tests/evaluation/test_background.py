@@ -42,7 +42,10 @@ def test_a_checkpoint_gets_the_wer_that_decoding_gives_it(project, reference, ca
     one_setting = {"lm_weights": 0.1, "word_insertion_penalties": -4}
     project.run_here(wer_every=3, **one_setting)
     assert evaluated(project) == [3, 6, 9, 12] and project.tensors() == reference.tensors()
-    assert f"dev WER {evaluations(project)[2]['wer']:.2f}% after 9" in capsys.readouterr().err
+    assert (
+        "(dev {objective:.4f}, WER {wer:.2f}% after 9)".format(**evaluations(project)[2])
+        in capsys.readouterr().err
+    )
     last = evaluations(project)[-1]
     assert last["format_version"] == 1 and last["start"] <= last["end"]
     assert f"<td>12</td><td>{last['wer']:.4g}</td>" in (project.exp / "report.html").read_text()
