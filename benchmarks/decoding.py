@@ -2,7 +2,7 @@
 
     KORCH_TEST_DATA=DIR KORCH_TEST_KALDI=DIR/bin .venv/bin/python -m benchmarks.decoding [MINUTES [BEAM]]
 
-korch's times are those of the whole `snakemake decode`, from the features to `hyp.txt`.
+korch's times are those of a whole run of Snakemake, from the set's features to its `hyp.txt`.
 """
 
 import os
