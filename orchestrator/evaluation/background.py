@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.console import warn
+from orchestrator.console import say, warn
 from orchestrator.errors import KorchError, explain
 from orchestrator.evaluation.history import History, describe
 from orchestrator.experiment import DEV, Experiment
@@ -37,8 +37,10 @@ class BackgroundEvaluator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self._collect()
+        if self._running and not self._history.records and not failure:
+            say("no background WER was ready in time; it uses only cores that the training leaves idle")
         self._dismiss()
 
     def resume(self, iteration: int, end: int) -> None:

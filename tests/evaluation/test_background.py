@@ -65,6 +65,14 @@ def test_a_slow_evaluator_skips_to_the_newest_and_keeps_its_checkpoint(project, 
     assert {record["sentences"] for record in evaluations(project)} == {2}
 
 
+def test_a_block_ends_without_the_wer_that_is_not_ready(project, capsys):
+    class Starved(OwnSpareWorker):
+        polls = 1000
+
+    project.run_here(Starved, wer_every=1, exit_stage=3)
+    assert not evaluations(project) and "no background WER was ready" in capsys.readouterr().err
+
+
 def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project):
     worker, shelf = scripted({1: 30, 3: 20, 5: 10, 6: 10}), Shelf(project.exp / "train")
     project.options |= {"wer_every": 1, "num_blocks": 3}
