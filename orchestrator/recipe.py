@@ -102,7 +102,7 @@ def _check_needs(options: Options) -> None:
 
 def _name_tests(paths: list[Path]) -> dict[str, Path]:
     named: dict[str, Path] = {}
-    for path in paths:
+    for path in dict.fromkeys(paths):
         name = path.resolve().name if path.name in ("", "..") else path.name
         if name in named:
             raise KorchError(f"test sets {named[name]} and {path} are both named {name!r}. Rename one.")

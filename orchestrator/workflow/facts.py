@@ -91,7 +91,7 @@ def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
 
 def describe_change(fact: str, before: Facts, now: Facts) -> str:
     if not is_setting(fact):
-        return f"{fact} changed"
+        return f"{fact} changed" if fact in before else f"nothing has been made from {fact} yet"
     was = {**_settings(Options()), **before}.get(fact)
     return f"{fact} was {show(was) or 'empty'}, and is now {show(now[fact]) or 'empty'}"
 

@@ -24,7 +24,7 @@ class Survey:
     restart: int | None = None
     """The iteration that training goes back to."""
     replaces_model: bool = False
-    """Whether a trained model gives way to one that is made from other facts."""
+    """Whether a trained model gives way to one that is trained again, or made from other facts."""
     remarks: list[str] = field(default_factory=list)
 
     def explain(self, steps: Sequence[Step]) -> list[str]:
@@ -47,9 +47,12 @@ class Surveyor:
 
     def survey(self, steps: Sequence[Step]) -> Survey:
         survey = Survey(dict(self._now))
+        self._refuse_empty_span()
         self._refuse_silent_retraining()
         self._choose_restart(survey)
-        survey.replaces_model = self._trained and bool(self._changed(MODEL_FACTS))
+        survey.replaces_model = self._trained and bool(
+            survey.restart is not None or self._changed(MODEL_FACTS)
+        )
         last_block = next(step for step in steps if step.name == LAST_BLOCK)
         trained_through = self._judge(last_block, survey)[0]
         for step in steps:
@@ -68,6 +71,14 @@ class Surveyor:
 
     def _describe(self, changed: Sequence[str]) -> list[str]:
         return [describe_change(fact, self._before or {}, self._now) for fact in changed]
+
+    def _refuse_empty_span(self) -> None:
+        stage, exit_stage = self._options.stage, self._options.exit_stage
+        if stage is not None and exit_stage is not None and position(exit_stage) <= position(stage):
+            raise KorchError(
+                f"exit_stage={exit_stage} stops the run before stage={stage}, so results would be removed "
+                "and none made. Give a later exit_stage, or leave one of them out."
+            )
 
     def _refuse_silent_retraining(self) -> None:
         if not self._trained or (self._start is not None and self._start <= TRAINING_START):

@@ -53,8 +53,17 @@ def test_repeating_a_finished_command_does_nothing(finished):
 
 
 def test_the_resolved_options_serve_as_a_configfile(finished):
+    finished.exp.rename(finished.directory / "exp/moved")
     finished.options = {"use_gpu": "no"}
-    assert "Nothing to be done" in finished.run("--configfile", "exp/tiny/config.yaml")
+    assert "Nothing to be done" in finished.run("--configfile", "exp/moved/config.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--config", "seed=1"], "--config is given twice"), (["--resources", "gpus=2"], "Write gpu=N.")],
+)
+def test_slips_that_snakemake_would_pass_over_are_errors(project, arguments, message):
+    assert message in project.run(*arguments, status=1)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,15 @@ def test_changed_options_are_refused_until_a_stage_says_how_to_go_on(finished, r
     assert "Nothing to be done" in finished.run("combine", final_effective_lrate=0.001)
 
 
+def test_going_back_further_than_the_run_goes_on_loses_no_model(finished, reference):
+    before = finished.snapshot()
+    assert "Give a later exit_stage" in finished.run(stage="train", exit_stage="egs", status=1)
+    assert finished.snapshot() == before
+    finished.run("data", "--forceall")
+    kept = finished.exp / "previous/1/final.safetensors"
+    assert kept.read_bytes() == (reference.exp / "final.safetensors").read_bytes()
+
+
 def test_egs_dir_shares_features_and_egs_that_fit(finished, reference):
     finished.options["exp"] = "exp/borrower"
     output = finished.run(status=1, egs_dir="exp/tiny", speeds="0.9,1")

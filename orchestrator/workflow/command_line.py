@@ -1,0 +1,25 @@
+"""Slips on Snakemake's command line that it would pass over in silence, at a run's expense."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import KorchError
+from orchestrator.experiment import Experiment
+
+
+def check_arguments(arguments: Sequence[str], resources: Iterable[str]) -> None:
+    if sum(word.partition("=")[0] in ("--config", "-C") for word in arguments) > 1:
+        raise KorchError("--config is given twice, and Snakemake keeps only the last. Put all after one.")
+    names = {name.lower(): name for name in resources}
+    if "gpu" not in names.values() and (near := difflib.get_close_matches("gpu", names, 1, 0.8)):
+        raise KorchError(f"--resources {names[near[0]]}=N does not limit the GPUs. Write gpu=N.")
+
+
+def experiment_of(configfiles: Iterable[Path], typed: Mapping[str, Any]) -> dict[str, str]:
+    """An experiment's own `config.yaml` means that experiment, wherever it has been moved or copied to."""
+    owners = [(Experiment(Path(path).parent), Path(path)) for path in configfiles]
+    roots = [owner.root for owner, path in owners if owner.config == path and owner.stamps.is_dir()]
+    return {"exp": os.path.relpath(roots[-1])} if roots and "exp" not in typed else {}
