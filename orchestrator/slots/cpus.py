@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Iterator
 
+from orchestrator.slots.kernel_files import read_or_empty
+
 
 def usable_cores() -> int:
     return min([len(os.sched_getaffinity(0)), *cgroup_quotas()])
@@ -11,7 +13,7 @@ def usable_cores() -> int:
 
 def cgroup_quotas(membership: str = "/proc/self/cgroup", mount: str = "/sys/fs/cgroup") -> Iterator[int]:
     """The CPU quota, in cores, of each control group that this process is under."""
-    for line in _read(membership).splitlines():
+    for line in read_or_empty(membership).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             root, names = mount, ["cpu.max"]
@@ -21,15 +23,9 @@ def cgroup_quotas(membership: str = "/proc/self/cgroup", mount: str = "/sys/fs/c
             continue
         parts = [part for part in group.split("/") if part]
         for depth in range(len(parts) + 1):
-            fields = " ".join(_read(os.path.join(root, *parts[:depth], name)) for name in names).split()
+            fields = " ".join(
+                read_or_empty(os.path.join(root, *parts[:depth], name)) for name in names
+            ).split()
             # No quota is written as "max" or -1.
             if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
                 yield math.ceil(int(fields[0]) / int(fields[1]))
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as stream:
-            return stream.read()
-    except OSError:
-        return ""

@@ -9,6 +9,7 @@ from typing import Any
 import pynvml
 
 from orchestrator.errors import KorchError
+from orchestrator.slots.kernel_files import read_or_empty
 from orchestrator.slots.visible import Gpu, hides_all, select_visible
 from orchestrator.slots.wording import counted
 
@@ -108,7 +109,11 @@ class Inventory:
         ]
         # An MPS server stays on its card with or without clients.
         pids = sorted(
-            {p.pid for p in processes if not _read(f"/proc/{p.pid}/comm").startswith("nvidia-cuda-mps")}
+            {
+                p.pid
+                for p in processes
+                if not read_or_empty(f"/proc/{p.pid}/comm").startswith("nvidia-cuda-mps")
+            }
         )
         if pids:
             return f"another program (pid {', '.join(map(str, pids))})"
@@ -217,14 +222,7 @@ def _describe(error: Any) -> str:
 
 def _has_nvidia_card() -> bool:
     return any(
-        _read(f"{device}/vendor").startswith("0x10de") and _read(f"{device}/class").startswith("0x03")
+        read_or_empty(f"{device}/vendor").startswith("0x10de")
+        and read_or_empty(f"{device}/class").startswith("0x03")
         for device in glob.glob("/sys/bus/pci/devices/*")
     )
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as stream:
-            return stream.read()
-    except OSError:
-        return ""

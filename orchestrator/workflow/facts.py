@@ -85,15 +85,19 @@ def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
 
     A fact about an input that a run does not have is absent.
     """
-    before = {**_settings(Options()), **before}
+    before = _with_defaults(before)
     return [name for name in dict.fromkeys(names) if before.get(name) != now.get(name)]
 
 
 def describe_change(fact: str, before: Facts, now: Facts) -> str:
     if not is_setting(fact):
         return f"{fact} changed" if fact in before else f"nothing has been made from {fact} yet"
-    was = {**_settings(Options()), **before}.get(fact)
+    was = _with_defaults(before).get(fact)
     return f"{fact} was {show(was) or 'empty'}, and is now {show(now[fact]) or 'empty'}"
+
+
+def _with_defaults(facts: Facts) -> Facts:
+    return {**_settings(Options(objective=facts.get("objective", "ctc"))), **facts}
 
 
 def _settings(options: Options) -> dict[str, Any]:
