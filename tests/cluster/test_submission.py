@@ -2,13 +2,14 @@
 
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from orchestrator import latency
 from orchestrator.cluster.queue import Queue
-from orchestrator.cluster.scheduler import State
+from orchestrator.cluster.scheduler import SchedulerError, State
 from orchestrator.errors import KorchError
 from orchestrator.experiment import Experiment
 from orchestrator.workflow.submission import Submission
@@ -64,7 +65,9 @@ def test_slurm_interrupts_and_the_step_is_submitted_again(slurm, submit, capsys)
     stranded = submit(slurm, "stranded", TWICE.format("stranded"), "--nodelist=node2")
     started(stranded, "stranded")
     slurm.do("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
-    slurm.do("scontrol", "update", "NodeName=node2", "State=RESUME")
+    # Its slurmd may have reported back already, and a node that is up cannot be resumed.
+    with suppress(SchedulerError):
+        slurm.do("scontrol", "update", "NodeName=node2", "State=RESUME")
     assert outcomes(stranded, late) == [True, True]
     said = capsys.readouterr().err
     for words in ("reached its time limit", "was pre-empted", "lost its node"):

@@ -86,7 +86,7 @@ def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project)
     assert best(project) == 5 and evaluated(project) == [*range(1, 8), 10, 11, 12]
 
     # Model 3 was better, but gave way to 5.
-    project.run_here(worker, stage=4, exit_stage="train")
+    project.run_here(worker, stage=4, target="egs")
     assert best(project) == 4 and evaluated(project) == [1, 2, 3, 4]
     project.run_here(scripted({7: 1}), exit_stage="combine")
     assert best(project) == 7 and shelf.kept() == [0, 4, 7, 8, 10, 11, 12]
@@ -95,7 +95,7 @@ def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project)
     os.truncate(shelf.model(10), 100)
     project.run_here(scripted({9: 0}), stage="combine", exit_stage="decode")
     assert best(project) == 9 and evaluated(project) == list(range(1, 13))
-    project.run_here(worker, stage="train", exit_stage="train")
+    project.run_here(worker, stage="train", target="egs")
     assert not evaluations(project) and not os.path.lexists(project.exp / "best.safetensors")
 
 

@@ -44,12 +44,12 @@ class OwnSpareWorker:
         pass
 
 
-def carry_out(run, spare_worker=OwnSpareWorker):
+def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     """What Snakemake would do. Returns the names of the steps that ran."""
     survey = run.survey()
     run.experiment.stamps.mkdir(parents=True, exist_ok=True)
     run.prepare(survey, None, None)
-    wanted = steps_through(run.steps, "report", run.options.exit_stage)
+    wanted = steps_through(run.steps, target, run.options.exit_stage)
     needed = {name for step in wanted for name in (step.name, *step.after)}
     steps = [step for step in run.steps if step.name in needed and step.name in survey.pending]
     with (

@@ -114,11 +114,11 @@ class Project:
         assert "Traceback" not in output, output
         return output
 
-    def run_here(self, spare_worker=OwnSpareWorker, cores=1, **options):
+    def run_here(self, spare_worker=OwnSpareWorker, cores=1, target="report", **options):
         """Without Snakemake or any other process. Returns the names of the steps that ran."""
         given = {name: value for name, value in {**self.options, **options}.items() if value is not None}
         with chdir(self.directory):
-            return carry_out(Run(resolve_options(given), cores), spare_worker)
+            return carry_out(Run(resolve_options(given), cores), spare_worker, target)
 
     def inject(self, **faults):
         """Make the workers misbehave; `faults/sitecustomize.py` lists the ways."""
