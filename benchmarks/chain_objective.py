@@ -25,13 +25,13 @@ from orchestrator.slots.worker import JobContext
 from orchestrator.train.chain_batches import Supervisor
 from orchestrator.train.cpu import tune_for_cpu
 from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.job import run_steps
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import collate
 from orchestrator.train.models import build_network
 from orchestrator.train.objectives.lfmmi import lfmmi
 from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.step import run_steps
 
 FEATURE_DIM = 40
 AN4_FRAMES, AN4_WORDS = 267, range(4, 8)

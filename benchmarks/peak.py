@@ -18,12 +18,12 @@ from orchestrator.slots.worker import JobContext
 from orchestrator.train.compiling import compile_layers
 from orchestrator.train.cpu import tune_for_cpu
 from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.job import run_steps
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import collate
 from orchestrator.train.models import build_network
 from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.step import run_steps
 
 FRAMES, FEATURES, UNITS = 600, 40, 40
 SIZES = {

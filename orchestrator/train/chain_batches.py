@@ -1,15 +1,17 @@
 """What a worker takes from the egs of LF-MMI: the number of pdfs, and the graphs of each minibatch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from orchestrator.chain.graphs import GraphMaker
 from orchestrator.egs.chain import read_graph_maker
+from orchestrator.egs.index import Egs
 from orchestrator.tensors import Array
 from orchestrator.train.device import Device
 from orchestrator.train.forward_backward import Denominator, Numerators
+from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch
 from orchestrator.train.objectives.lfmmi import ChainMinibatch, Supervision
 
@@ -35,3 +37,15 @@ class Supervisor:
         graphs = [self._numerator(tuple(labels.tolist())) for labels in transcripts]
         supervision = Supervision(Numerators.of(graphs, self._device), self._denominator, *self._weights)
         return ChainMinibatch(**vars(minibatch), supervision=supervision)
+
+
+def supervision_reader(
+    lane: Lane, payload: Mapping[str, Any], name: str, egs: Egs
+) -> Callable[[Minibatch, Array], ChainMinibatch]:
+    """Adds their graphs to a minibatch of these examples of `egs`, a selection from the set `name`."""
+    supervisor = lane.keep(
+        "supervisor",
+        payload["egs"],
+        lambda: Supervisor(read_graph_maker(Path(payload["egs"])), payload, lane.device),
+    )
+    return lambda minibatch, examples: supervisor.supervise(minibatch, list(map(egs.labels_of, examples)))

@@ -2,12 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from orchestrator.egs.chain import read_graph_maker
 from orchestrator.egs.chunks import (
     NO_LABEL,
     FramePool,
@@ -22,7 +20,7 @@ from orchestrator.egs.pieces import Pieces, evenly_spaced, in_length_order
 from orchestrator.egs.sections import Section
 from orchestrator.experiment import TRAIN
 from orchestrator.tensors import Array
-from orchestrator.train.chain_batches import Supervisor
+from orchestrator.train.chain_batches import supervision_reader
 from orchestrator.train.device import Device
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch, collate, read_ahead
@@ -42,7 +40,7 @@ class Examples(ABC):
         network: Network,
         name: str,
     ) -> None:
-        self._lane, self._payload, self._network = lane, payload, network
+        self._lane, self._payload, self._network, self._name = lane, payload, network, name
         self.egs = lane.egs(payload["egs"], name)
         self._features = lane.features(payload["features"], description)
 
@@ -99,13 +97,8 @@ class _Utterances(Examples):
 
 class _SupervisedUtterances(_Utterances):
     def _reader(self, egs: Egs) -> Callable[[Array], Minibatch]:
-        lane, payload, read = self._lane, self._payload, super()._reader(egs)
-        supervisor = lane.keep(
-            "supervisor",
-            payload["egs"],
-            lambda: Supervisor(read_graph_maker(Path(payload["egs"])), payload, lane.device),
-        )
-        return lambda examples: supervisor.supervise(read(examples), list(map(egs.labels_of, examples)))
+        read, supervise = super()._reader(egs), supervision_reader(self._lane, self._payload, self._name, egs)
+        return lambda examples: supervise(read(examples), examples)
 
 
 class _Chunks(Examples):

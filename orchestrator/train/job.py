@@ -1,6 +1,6 @@
 """The worker's side of training. A job is a pure function of its payload and the files that it names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,17 @@ from orchestrator.experiment import DEV
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
 from orchestrator.tensors import Array
-from orchestrator.train.augment import spec_augment
 from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, read_model, write_model
 from orchestrator.train.compiling import compile_layers
 from orchestrator.train.device import DTYPES
 from orchestrator.train.examples import open_examples
 from orchestrator.train.lane import Lane, load, to_host
-from orchestrator.train.minibatch import Minibatch
 from orchestrator.train.models import build_network, network_class
-from orchestrator.train.models.network import Dropout, Network
+from orchestrator.train.models.network import Network
 from orchestrator.train.objectives import OBJECTIVES
 from orchestrator.train.optimizers import JobOptimizer, build_optimizer
 from orchestrator.train.start import first_model
+from orchestrator.train.step import run_steps
 
 Payload = Mapping[str, Any]
 
@@ -80,42 +79,8 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
         "splits": context.splits,
         "threads": torch.get_num_threads(),
         "peak_memory": lane.device.peak_memory(),
+        **lane.report(),
     }
-
-
-def run_steps(
-    lane: Lane,
-    network: Network,
-    optimizer: JobOptimizer,
-    minibatches: Iterable[Minibatch],
-    description: Payload,
-    payload: Payload,
-    context: JobContext,
-) -> tuple[Tensor, int]:
-    """The summed objective and its output frames. Nothing here reads a value back from the device."""
-    device = lane.device
-    objective = OBJECTIVES[description["objective"]]
-    # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
-    random = np.random.default_rng([payload["seed"], payload["piece"], 1])
-    dropout = Dropout(payload["dropout"], device.generator(int(random.integers(2**62))))
-    masks = payload["frequency_mask"], payload["time_mask"]
-    total, outputs = torch.zeros((), device=device.torch), 0
-    for minibatch in context.awaiting(minibatches):
-        if any(masks):
-            minibatch = spec_augment(minibatch, *masks, random, device)
-        frames = sum(minibatch.output_counts)
-        # The parts' gradients add up to the whole's, so running out of memory changes only the dropout.
-        for part in minibatch.split(context.splits):
-            with device.autocast(payload["precision"]):
-                logits = network(part.features, part.output_frames, dropout)
-            value = objective(logits, part)
-            optimizer.backward(value, frames)
-            total += value.detach()
-        optimizer.step()
-        network.after_step(optimizer.steps)
-        outputs += frames
-        context.heartbeat()
-    return total, outputs
 
 
 @torch.no_grad()

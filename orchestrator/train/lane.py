@@ -31,6 +31,10 @@ class Lane:
         if threads != self.readers:
             self.reader, self.readers = ThreadPoolExecutor(threads, "reader"), threads
 
+    def report(self) -> dict[str, Any]:
+        """On the last job's steps: the fast paths that ran, and for how long a GPU computed."""
+        return {"fast_paths": [], "device_seconds": None}
+
     def keep(self, kind: str, key: Hashable | Mapping[str, Any], make: Callable[[], _Kept]) -> _Kept:
         """The last thing of this kind, if it was made for the same key."""
         if kind not in self._kept or self._kept[kind][0] != key:

@@ -31,7 +31,15 @@ _MOST_FALLBACKS = 3
 # A shorter job is cheaper to run again after a power loss than to force onto the disk.
 _SYNC_JOBS_LONGER_THAN_SECONDS = 5.0
 
-_RECORDED_RESULTS = ("objective", "threads", "splits", "peak_memory", "checksum")
+_RECORDED_RESULTS = (
+    "objective",
+    "threads",
+    "splits",
+    "peak_memory",
+    "checksum",
+    "fast_paths",
+    "device_seconds",
+)
 
 Record = dict[str, Any]
 

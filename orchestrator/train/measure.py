@@ -18,12 +18,13 @@ from orchestrator.train.chain_batches import Supervisor, chain_description
 from orchestrator.train.checkpoint import read_model, write_model
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.job import host_state, run_steps
+from orchestrator.train.job import host_state
 from orchestrator.train.lane import Lane, load
 from orchestrator.train.minibatch import Minibatch, collate
 from orchestrator.train.models import build_network, pnorm_weights
 from orchestrator.train.models.network import Network
 from orchestrator.train.optimizers import build_optimizer
+from orchestrator.train.step import run_steps
 
 Payload = Mapping[str, Any]
 

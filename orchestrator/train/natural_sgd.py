@@ -28,6 +28,12 @@ class NaturalSgd:
         self._frames = frames
         objective.backward()
 
+    def begin_step(self) -> None:
+        pass
+
+    def end_step(self) -> None:
+        pass
+
     @torch.no_grad()
     def step(self) -> None:
         self.steps += 1

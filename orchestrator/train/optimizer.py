@@ -67,6 +67,12 @@ class Optimizer:
         with compilers_turn() if self._replayed else nullcontext():
             (objective * self.loss_scale / -frames).backward()
 
+    def begin_step(self) -> None:
+        pass
+
+    def end_step(self) -> None:
+        pass
+
     @torch.no_grad()
     def step(self) -> None:
         self.steps += 1

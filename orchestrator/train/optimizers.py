@@ -1,6 +1,6 @@
 """What a job needs of an optimiser, and how one is made from a model's description."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +21,18 @@ class JobOptimizer(Protocol):
     def backward(self, objective: Tensor, frames: int) -> None:
         """Takes the summed objective of one part of a minibatch, which has `frames` outputs in all."""
 
-    def step(self) -> None: ...
+    def begin_step(self) -> Hashable | None:
+        """The host's part before a step: counts it, and writes what varies into tensors.
+
+        Steps that return the same value launch the same kernels, so one CUDA graph serves them all. With
+        None, this step cannot be replayed.
+        """
+
+    def step(self) -> None:
+        """With `backward`, the device's part. It changes tensors only in place, and reads none back."""
+
+    def end_step(self) -> None:
+        """The host's part after a step. It may read what `step` left in tensors that keep their place."""
 
 
 def build_optimizer(

@@ -7,12 +7,12 @@ from orchestrator.slots.worker import JobContext
 from orchestrator.train.chain_batches import Supervisor
 from orchestrator.train.constraint import constrained
 from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.job import run_steps
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import collate
 from orchestrator.train.models import build_network
 from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.settings import job_settings
+from orchestrator.train.step import run_steps
 from tests.chain.test_sums import graph_maker
 
 MAKER = graph_maker()

@@ -36,6 +36,8 @@ def train(payload, context):
         "objective": -1 / (1 + payload["piece"]),
         "work": payload["samples_per_iter"],
         "peak_memory": 0,
+        "fast_paths": [],
+        "device_seconds": None,
     }
     return {**results, "checksum": payload["parent"], "threads": 1, "splits": 1}
 

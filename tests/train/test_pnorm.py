@@ -10,7 +10,6 @@ from orchestrator.options import Options
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.job import run_steps
 from orchestrator.train.lane import Lane, load, to_host
 from orchestrator.train.lda import Lda
 from orchestrator.train.minibatch import collate
@@ -18,6 +17,7 @@ from orchestrator.train.models import build_network, pnorm_weights
 from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.preconditioner import Preconditioner
 from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.step import run_steps
 from tests.kaldi.archives import read_matrices
 
 OPTIONS = Options(

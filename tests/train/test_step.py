@@ -7,12 +7,12 @@ import torch
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
 from orchestrator.train.augment import spec_augment
 from orchestrator.train.device import DTYPES, Device, naming_faults
-from orchestrator.train.job import run_steps
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import collate
 from orchestrator.train.models import build_network
 from orchestrator.train.optimizer import Optimizer, orthogonalise
 from orchestrator.train.optimizers import build_optimizer
+from orchestrator.train.step import run_steps
 
 DESCRIPTION = {
     "model": "tdnn",
