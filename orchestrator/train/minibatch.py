@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +19,8 @@ _READ_AHEAD = 3
 
 @dataclass(frozen=True)
 class Minibatch:
+    """A subclass only adds fields. Tensors and lists have a row for each utterance; all else is shared."""
+
     features: Tensor
     """[utterance, frame, dim]"""
     output_frames: Tensor
@@ -28,18 +30,25 @@ class Minibatch:
     output_counts: list[int]
     label_counts: list[int]
 
-    def to(self, device: Device) -> Self:
-        return replace(
-            self,
-            features=device.put(self.features),
-            output_frames=device.put(self.output_frames),
-            labels=device.put(self.labels),
-        )
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
 
-    def split(self, parts: int) -> Iterator["Minibatch"]:
+    def to(self, device: Device) -> Self:
+        moved: dict[str, Any] = {name: device.put(tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **moved)
+
+    def split(self, parts: int) -> Iterator[Self]:
         size = -(-len(self.frame_counts) // parts)
         for start in range(0, len(self.frame_counts), size):
-            yield type(self)(**{name: field[start : start + size] for name, field in vars(self).items()})
+            yield self._rows(slice(start, start + size))
+
+    def _rows(self, rows: slice) -> Self:
+        own: dict[str, Any] = {
+            name: field[rows]
+            for name, field in vars(self).items()
+            if isinstance(field, Tensor | list) or name == "supervision"
+        }
+        return replace(self, **own)
 
 
 def collate(
