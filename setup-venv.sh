@@ -14,6 +14,11 @@ use_venv() {
     fi
     if ! cmp -s pyproject.toml "$installed"; then
         echo "Installing korch into .venv; this happens once." >&2
+        if [ "${1:-}" = dev ]; then
+            # A CPU build of torch brings no Triton. The tests then take the oldest that korch supports.
+            .venv/bin/python -m pip install --quiet --editable .
+            .venv/bin/python -c 'import triton' 2>/dev/null || .venv/bin/python -m pip install --quiet 'triton==3.6.*'
+        fi
         .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"
         cp pyproject.toml "$installed"
         cp pyproject.toml .venv/installed
