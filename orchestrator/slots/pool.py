@@ -16,6 +16,7 @@ from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.process import WorkerProcess, describe_status, wait_for_any
 from orchestrator.slots.protocol import (
     DeviceLostError,
+    DeviceUnusableError,
     JobCrashedError,
     Message,
     OutOfMemoryError,
@@ -250,6 +251,9 @@ class Pool:
         try:
             if isinstance(error, DeviceLostError):
                 self._source.condemn(worker.slot, f"it was lost ({error})")
+                return
+            if isinstance(error, DeviceUnusableError):
+                self._source.condemn(worker.slot, str(error))
                 return
             # Busy, or too full even for a context: someone has it, or its last holder is still leaving.
             name = worker.slot.name

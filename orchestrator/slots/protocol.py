@@ -28,11 +28,15 @@ class DeviceLostError(Exception):
     """The device no longer works. The job can run on another."""
 
 
+class DeviceUnusableError(Exception):
+    """No process can start on the device, for a lack in its driver or in the build of torch."""
+
+
 class JobCrashedError(Exception):
     """Stands, in the pool's process, for any other exception or for the death of the worker."""
 
 
-_PLAIN_ERRORS = (DeviceBusyError, OutOfMemoryError, DeviceLostError, KorchError)
+_PLAIN_ERRORS = (DeviceBusyError, OutOfMemoryError, DeviceLostError, DeviceUnusableError, KorchError)
 
 
 def encode(kind: str, **fields: Any) -> bytes:

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 
 from orchestrator.errors import KorchError
-from orchestrator.slots.worker import DeviceBusyError, DeviceLostError, OutOfMemoryError
+from orchestrator.slots.protocol import (
+    DeviceBusyError,
+    DeviceLostError,
+    DeviceUnusableError,
+    OutOfMemoryError,
+)
 from orchestrator.tensors import Array
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -44,9 +49,8 @@ class Device:
 
     def _open_cuda(self) -> None:
         if not torch.backends.cuda.is_built():
-            raise KorchError(
-                f"there is a GPU, but torch {torch.__version__} was built without CUDA. "
-                "Install a CUDA build of torch, or set use_gpu=no."
+            raise DeviceUnusableError(
+                f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
             )
         try:
             with naming_faults():
@@ -55,9 +59,10 @@ class Device:
             # No room even for a context: another process has the memory.
             raise DeviceBusyError(str(error)) from None
         except RuntimeError as error:
-            raise KorchError(
-                f"torch {torch.__version__} cannot use this GPU: {str(error).splitlines()[0]} "
-                "Install a build of torch that fits the card and its driver (docs/gpus.md)."
+            cause = str(error).splitlines()[0].rstrip(". ")
+            raise DeviceUnusableError(
+                f"torch {torch.__version__} cannot use this GPU: {cause}. "
+                "Update the driver, or install a build of torch that fits it and the card (docs/gpus.md)."
             ) from None
 
     def fastest_precision(self) -> str:

@@ -176,6 +176,23 @@ def test_a_card_whose_workers_never_start_is_left_out(host):
     assert "its worker failed to start 3 times" in run.end()
 
 
+def test_a_card_on_which_cuda_does_not_start_costs_only_its_slot(host):
+    box = host(2)
+    run = Run(box, {"TOY_START_FAULTS": "unusable", "TOY_SICK_DEVICE": box.gpus.uuids[0]}, gpus=1)
+    assert devices(run.iterate({})) == box.gpus.uuids[1:]
+    assert "is left out: the driver is too old. Update it." in run.end()
+
+
+@pytest.mark.parametrize("use_gpu", [None, "wait", "optional"])
+def test_where_cuda_starts_on_no_card_only_optional_takes_the_cpu(host, use_gpu):
+    run = Run(host(2), {"TOY_START_FAULTS": "unusable unusable"}, use_gpu=use_gpu)
+    run.submit({})
+    if use_gpu == "optional":
+        assert devices(run.outcomes()) == ["cpu"]
+    reasons = run.end(0 if use_gpu == "optional" else 1).partition("no GPU can be used:")[2]
+    assert reasons.count("the driver is too old. Update it.") == 2
+
+
 @pytest.mark.parametrize(
     ("cards", "init_error", "asked", "device", "message"),
     [

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from orchestrator.errors import DamagedFileError, InputError
+from orchestrator.slots.protocol import DeviceUnusableError
 from orchestrator.slots.worker import DeviceBusyError, DeviceLostError, OutOfMemoryError, serve
 
 DEVICE = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -33,6 +34,7 @@ def commit(fault):
     errors = {
         "busy": DeviceBusyError("all CUDA-capable devices are busy or unavailable"),
         "lost": DeviceLostError("fell off the bus"),
+        "unusable": DeviceUnusableError("the driver is too old. Update it."),
         "bug": ZeroDivisionError("a bug"),
         "input": InputError("data/text", 3, "no words"),
         "damaged": DamagedFileError("exp/3.safetensors", "it is cut short"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from orchestrator.errors import KorchError
+from orchestrator.slots.protocol import DeviceBusyError, DeviceUnusableError
 from orchestrator.train.device import Device
 
 
@@ -55,3 +56,21 @@ def test_a_lane_has_its_own_stream_and_runs_its_own_backward_pass(card, monkeypa
         with ThreadPoolExecutor(1, initializer=device.use_own_stream) as lane:
             assert not lane.submit(torch.autograd.is_multithreading_enabled).result()
     assert len(set(streams)) == 2 and torch.autograd.is_multithreading_enabled()
+
+
+@pytest.mark.parametrize(
+    ("text", "fault", "advice"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 12020).", DeviceUnusableError, "Update"),
+        ("CUDA error: no kernel image is available for execution on the device", DeviceUnusableError, "fits"),
+        ("CUDA error: out of memory", DeviceBusyError, "out of memory"),
+    ],
+)
+def test_a_failure_to_start_cuda_is_the_devices_fault_and_not_the_runs(monkeypatch, text, fault, advice):
+    def fail(*arguments, **options):
+        raise RuntimeError(text)
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch, "ones", fail)
+    with pytest.raises(fault, match=advice):
+        Device("cuda")
