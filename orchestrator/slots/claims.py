@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from orchestrator.console import say, warn
 from orchestrator.slots import fairness
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
-from orchestrator.slots.locks import LockDirectory, Notice, PostedNotice, lock_name
+from orchestrator.slots.locks import LockDirectory, Notice, PostedNotice, granted_share, lock_name
 from orchestrator.slots.visible import Gpu
 
 # A job's context may outlast the job for a moment, and is then not worth a message.
@@ -135,7 +135,8 @@ class Claimant:
             self.release(claim)
 
     def _occupant(self, gpu: Gpu) -> str | None:
-        return None if os.environ.get("KORCH_IGNORE_OTHER_PROGRAMS") == "1" else self.inventory.occupant(gpu)
+        expected = granted_share() or os.environ.get("KORCH_IGNORE_OTHER_PROGRAMS") == "1"
+        return None if expected else self.inventory.occupant(gpu)
 
     def _queue(self, gpus: Sequence[Gpu], needs: int, wanted: int, *, restart: bool = False) -> Notice:
         notice = replace(

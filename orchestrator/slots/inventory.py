@@ -80,7 +80,7 @@ class Inventory:
         """Why no job should run on this GPU now."""
         if gpu not in self._faults:
             try:
-                if _ask(pynvml.nvmlDeviceGetComputeMode, self._handles[gpu]) == 2:
+                if _ask(_compute_mode, self._handles[gpu]) == 2:
                     return "its compute mode is 'prohibited'"
                 self._check_memory_errors(gpu)
             except pynvml.NVMLError as error:
@@ -91,7 +91,7 @@ class Inventory:
         self._faults[gpu] = reason
 
     def mode(self, gpu: Gpu) -> str:
-        return MODES.get(self._try(pynvml.nvmlDeviceGetComputeMode, gpu), "unknown")
+        return MODES.get(self._try(_compute_mode, gpu), "unknown")
 
     def memory(self, gpu: Gpu) -> Memory | None:
         found = self._try(pynvml.nvmlDeviceGetMemoryInfo, gpu)
@@ -107,19 +107,18 @@ class Inventory:
             *(self._try(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu) or []),
             *(self._try(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or []),
         ]
+        graphics = self._try(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
         # An MPS server stays on its card with or without clients.
-        pids = sorted(
-            {
-                p.pid
-                for p in processes
-                if not read_or_empty(f"/proc/{p.pid}/comm").startswith("nvidia-cuda-mps")
-            }
-        )
+        pids = {
+            p.pid for p in processes if not read_or_empty(f"/proc/{p.pid}/comm").startswith("nvidia-cuda-mps")
+        }
+        # Windows lists a desktop's programs as computing too, and says of no process what memory it has.
+        if wsl := _is_wsl():
+            pids -= {process.pid for process in graphics}
         if pids:
-            return f"another program (pid {', '.join(map(str, pids))})"
+            return f"another program (pid {', '.join(map(str, sorted(pids)))})"
         # A container may hide processes. An idle card uses a little memory; a desktop lists its own.
-        if memory := self.memory(gpu):
-            graphics = self._try(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
+        if not wsl and (memory := self.memory(gpu)):
             unexplained = memory.used - sum(process.usedGpuMemory or 0 for process in graphics)
             if unexplained > max(2**30, memory.total // 4):
                 return "another program (not listed, but it fills the memory)"
@@ -199,6 +198,16 @@ def _instances(card: Gpu, card_handle: Any) -> dict[Gpu, Any]:
     return found
 
 
+def _compute_mode(handle: Any) -> int | None:
+    """Under MIG, NVML wants the instance's handle. Its older releases do not promise to take one."""
+    try:
+        return int(pynvml.nvmlDeviceGetComputeMode(handle))
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+            return None
+        raise
+
+
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """None where this driver, card or user cannot tell. An error that is left means a sick card."""
     try:
@@ -218,6 +227,11 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
 
 def _describe(error: Any) -> str:
     return f"the driver reports '{error}'"
+
+
+def _is_wsl() -> bool:
+    """A container lacks the variable, and a kernel of the user's own may lack the name."""
+    return "WSL_DISTRO_NAME" in os.environ or "microsoft" in os.uname().release.lower()
 
 
 def _has_nvidia_card() -> bool:

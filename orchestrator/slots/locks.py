@@ -135,10 +135,19 @@ class LockDirectory:
         )
 
 
+def granted_share() -> str | None:
+    """The id of the SLURM job that we are in, if it was given shards or an MPS share of its cards."""
+    shards = os.environ.get("SLURM_SHARDS_ON_NODE", "0") not in ("", "0")
+    shared = shards or "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in os.environ
+    return os.environ.get("SLURM_JOB_ID") if shared else None
+
+
 def lock_name(uuid: str) -> str:
     """A korch inside a `korch run` job divides that job's GPUs, and must not wait for its own parent."""
     depth = os.environ.get("KORCH_HELD_GPUS", "").split(",").count(uuid)
-    return uuid.replace("/", "_") + ".inner" * depth
+    # Jobs that the scheduler has put on one card do not wait for each other.
+    share = f".job{job}" if (job := granted_share()) else ""
+    return (uuid + share).replace("/", "_") + ".inner" * depth
 
 
 def _read_notice(path: str) -> Notice | None:

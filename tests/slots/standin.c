@@ -50,10 +50,16 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle) { DEVICE(index + 1); *handle = index + 1; return OK; }
 int nvmlDeviceGetUUID(intptr_t h, char *text, unsigned size) { DEVICE(h); snprintf(text, size, "%s", d->uuid); return OK; }
 int nvmlDeviceGetName(intptr_t h, char *text, unsigned size) { DEVICE(h); snprintf(text, size, "%s", d->name); return OK; }
-int nvmlDeviceGetComputeMode(intptr_t h, int *mode) { DEVICE(h); *mode = d->mode; return OK; }
 int nvmlDeviceGetMaxMigDeviceCount(intptr_t h, unsigned *count) { DEVICE(h); *count = 7; return OK; }
 int nvmlDeviceGetGpuInstanceId(intptr_t h, unsigned *id) { DEVICE(h); *id = d->position + 1; return OK; }
 int nvmlDeviceGetComputeInstanceId(intptr_t h, unsigned *id) { DEVICE(h); *id = 0; return OK; }
+
+/* A negative mode is an error. Under MIG, nvml.h asks for the instance's handle. */
+int nvmlDeviceGetComputeMode(intptr_t h, int *mode) {
+    DEVICE(h);
+    *mode = d->mode;
+    return d->mig ? NOT_SUPPORTED : d->mode < 0 ? -d->mode : OK;
+}
 
 int nvmlDeviceGetMemoryInfo(intptr_t h, u64 *memory) {
     DEVICE(h);

@@ -23,7 +23,8 @@ from tests.needs import require
 
 GIB = 2**30
 DEFAULT, PROHIBITED, EXCLUSIVE = 0, 2, 3  # compute modes
-NO_PERMISSION, DRIVER_NOT_LOADED, NO_LIBRARY, LOST, VERSION_MISMATCH = 4, 9, 12, 15, 18  # NVML's errors
+# NVML's errors
+INVALID, NO_PERMISSION, DRIVER_NOT_LOADED, NO_LIBRARY, LOST, VERSION_MISMATCH = 2, 4, 9, 12, 15, 18
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Card:
     name: str = "Stand-in 24GB"
     total: int = 24 * GIB
     used: int = 0
-    graphics: int = 0  # the part of `used` that a desktop accounts for
-    mode: int = DEFAULT
+    graphics: int = 0  # the part of `used` that a desktop accounts for; its pid is 1
+    mode: int = DEFAULT  # of its MIG instances too; or minus the error that asking for it gives
     error: int = 0  # what every query of this card returns
     ecc_errors: int | None = 0
     processes: list[int] = field(default_factory=list)
@@ -73,6 +74,7 @@ class StandIn:
             name: value
             for name, value in (os.environ if base is None else base).items()
             if name not in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "KORCH_HELD_GPUS")
+            and not name.startswith(("WSL_", "KORCH_IGNORE_"))
         }
         folders = filter(None, [str(library_folder()), inherited.get("LD_LIBRARY_PATH")])
         return {
@@ -90,7 +92,7 @@ class StandIn:
     def _write(self):
         rows = [_row(self.uuids[index], card) for index, card in enumerate(self.cards)]
         for index, card in enumerate(self.cards):
-            instance = Card(f"{card.name} MIG", card.total // 7, error=card.error)
+            instance = Card(f"{card.name} MIG", card.total // 7, mode=card.mode, error=card.error)
             rows += [_row(instance_uuid(index, place), instance, index, place) for place in card.mig or []]
         draft = self._file.with_suffix(".draft")
         draft.write_text("\n".join([f"{self._init_error} {len(rows)}", *rows, ""]))

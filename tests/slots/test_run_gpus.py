@@ -14,6 +14,7 @@ from tests.slots.processes import PATIENCE, Launcher, words_in
 from tests.slots.standin import (
     EXCLUSIVE,
     GIB,
+    INVALID,
     LOST,
     NO_LIBRARY,
     NO_PERMISSION,
@@ -109,6 +110,7 @@ def test_jobs_that_need_two_of_three_cards_do_not_deadlock(host):
             [instance_uuid(0, 0), instance_uuid(0, 2), card_uuid(1)],
         ),
         ([Card(mig=[0, 2])], f"MIG-{card_uuid(0)}/3/0", [instance_uuid(0, 2)]),
+        ([Card(mig=[0], mode=PROHIBITED), Card(mig=[1], mode=-INVALID)], "0,1", [instance_uuid(1, 1)]),
         ([Card(used=9 * GIB, graphics=8 * GIB)], "0", [card_uuid(0)]),
     ],
 )
@@ -202,6 +204,23 @@ def test_a_strangers_card_is_waited_for(host, tmp_path, card, who):
     assert not (tmp_path / "log").exists()
     box.gpus.change(0, processes=[], used=0)
     assert process.wait(PATIENCE) == 0
+
+
+def test_under_wsl_only_a_program_that_does_nothing_but_compute_is_waited_for(host):
+    desktop = Card(total=8 * GIB, used=3 * GIB, graphics=1, processes=[1])
+    box = host([Card(total=8 * GIB, used=3 * GIB), desktop, Card(graphics=1, processes=[1, 4242])])
+    under_wsl = [gpu["other_program"] for gpu in box.overview(WSL_DISTRO_NAME="Ubuntu")["gpus"]]
+    assert under_wsl == [None, None, "another program (pid 4242)"]
+
+
+@pytest.mark.parametrize("share", ["SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"])
+def test_a_granted_share_of_a_card_waits_only_for_its_own_job(host, tmp_path, share):
+    box = host([Card(processes=[4242], used=20 * GIB)])
+    for job in ("7", "8"):
+        box.hold(job, SLURM_JOB_ID=job, **{share: "25"})
+        assert words_in(tmp_path / job)[1:] == box.gpus.uuids
+    same_job = box.hold("again", SLURM_JOB_ID="7", **{share: "25"})
+    wait_until(lambda: "waiting for GPU 0" in same_job.said() and "7.log" in same_job.said())
 
 
 def test_a_killed_holder_frees_its_card(host, tmp_path):
