@@ -24,3 +24,37 @@ def test_a_tuned_worker_multiplies_in_true_fp32_and_reuses_its_memory():
     error, page_faults = map(float, subprocess.check_output([sys.executable, "-c", PROBE]).split())
     assert error < 1e-5
     assert page_faults < 20
+
+
+OPENBLAS_PROBE = """
+import numpy as np, pytest, torch
+from unittest import mock
+from orchestrator.train import cpu
+
+def products():
+    random = torch.Generator().manual_seed(0)
+    left, right, addend = (torch.randn(*shape, generator=random) for shape in ((40, 60), (60, 30), (40, 30)))
+    weight, bias = right.T.clone().requires_grad_(), addend[0].clone().requires_grad_()
+    rows = left.clone().requires_grad_()
+    # The derivative of a sum is one number with strides of 0.
+    torch.nn.functional.linear(rows, weight, bias).sum().backward()
+    return [
+        rows.grad, weight.grad, left[:, ::2] @ right[:30], (1e30 * left.abs()) @ (1e30 * right.abs()),
+        torch.addmm(addend, left, right, alpha=-2), torch.addmm(addend * torch.nan, left, right, beta=0),
+        left.double() @ right.double(), left.bfloat16() @ right.bfloat16(), left[:1] @ right,
+    ]
+
+expected = products()
+cpu._FEWEST_MULTIPLICATIONS = 10_000
+cpu.multiply_with_openblas()
+with mock.patch.object(np, "matmul", wraps=np.matmul) as matmul:
+    torch.testing.assert_close(products(), expected, atol=1e-4, rtol=0)
+assert matmul.call_count == 6, matmul.call_count
+with pytest.raises(RuntimeError, match="cannot be multiplied"):
+    torch.ones(40, 60) @ torch.ones(50, 30)
+"""
+
+
+def test_openblas_takes_the_large_fp32_products_and_gives_torchs_results_with_no_warning():
+    done = subprocess.run([sys.executable, "-c", OPENBLAS_PROBE], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
