@@ -3,11 +3,12 @@
 A chunk has `width` labels that are `stride` frames apart, so `stride` chunks interleave.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from orchestrator.egs.index import Egs
+from orchestrator.features.store import FeatureSet
 from orchestrator.tensors import Array
 
 NO_LABEL = -1
@@ -76,11 +77,16 @@ def all_chunks(frames: Array, examples: Array, width: int) -> Array:
 class FramePool:
     """The features of some examples, end to end, from which chunks are cut by indexing alone."""
 
-    def __init__(self, egs: Egs, examples: Array, read: Callable[[int], Array]) -> None:
+    def __init__(
+        self, egs: Egs, examples: Array, features: FeatureSet, spread: Callable[..., Iterable[None]] = map
+    ) -> None:
+        """`spread` is `map`, or that of some threads."""
         self._egs = egs
         self._examples = examples
-        self._starts = np.cumsum(egs.frames[examples], dtype=np.int64) - egs.frames[examples]
-        self._features = np.concatenate([read(int(egs.rows[example])) for example in examples])
+        ends = np.cumsum(egs.frames[examples], dtype=np.int64)
+        self._starts = ends - egs.frames[examples]
+        self._features = np.empty((ends[-1], features.dim), np.float32)
+        list(spread(features.read_into, egs.rows[examples].tolist(), np.split(self._features, ends[:-1])))
 
     def cut(
         self, chunks: Array, width: int, margins: tuple[int, int], stride: int = 1
@@ -91,6 +97,8 @@ class FramePool:
         times = chunks[:, 1:] + np.arange(chunk_frames(width, stride, margins)) - left
         labelled = slice(left, left + (width - 1) * stride + 1, stride)
         inside = np.clip(times, 0, frames - 1)
-        features = self._features[self._starts[np.searchsorted(self._examples, examples)] + inside]
+        features = self._features.take(
+            self._starts[np.searchsorted(self._examples, examples)] + inside, axis=0
+        )
         labels = self._egs.labels[self._egs.label_ends[examples] - frames + inside[:, labelled]]
         return features, np.where(times[:, labelled] < frames, labels.astype(np.int64), NO_LABEL)

@@ -78,7 +78,7 @@ class FeatureComputer:
         if config.kind == "mfcc" or config["use-power"]:
             spectrum *= spectrum
         features: Floats = spectrum @ self._filters
-        if config.kind == "mfcc" or config["use-log-fbank"]:
+        if config.logarithmic:
             features = np.log(np.maximum(features, _SMALLEST_ENERGY))
         if self._cosines is not None:
             features = features @ self._cosines

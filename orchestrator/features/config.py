@@ -87,6 +87,10 @@ class FeatureConfig:
         return self.settings.get(name, DEFAULTS[self.kind][name])
 
     @property
+    def logarithmic(self) -> bool:
+        return self.kind == "mfcc" or bool(self["use-log-fbank"])
+
+    @property
     def dim(self) -> int:
         if self.kind == "mfcc":
             return int(self["num-ceps"])

@@ -13,14 +13,16 @@ from orchestrator.corpus.sources import PipeError, is_pipe, run_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 from orchestrator.features import layout
-from orchestrator.features.compute import FeatureComputer
+from orchestrator.features.compute import FeatureComputer, Floats
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.index import ENTRY, ShardIndex
 from orchestrator.files import atomic_writer
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.matrix import (
+    COLUMN_HEADER_BYTES,
     Matrix,
     MatrixError,
+    compress_matrix,
     decode_matrix,
     encode_matrix,
     read_encoded,
@@ -61,10 +63,17 @@ def estimate_bytes(utterances: Sequence[Utterance], config: FeatureConfig, speed
     """The size of all shards together, from the headers of a sample of the audio."""
     from_audio = [each for each in utterances if not each.features]
     copies = len(from_audio) * len(speeds) + len(utterances) - len(from_audio)
-    frame_bytes = config.dim * _FLOAT_BYTES
+    value_bytes, header_bytes = (1, COLUMN_HEADER_BYTES) if config.logarithmic else (_FLOAT_BYTES, 0)
+    # With its mean and variance.
+    copy_bytes = _BOOKKEEPING_BYTES + config.dim * (header_bytes + 2 * _FLOAT_BYTES)
     seconds = estimate_total_seconds(from_audio, _ESTIMATE_SAMPLE)
     frames = sum(seconds / speed for speed in speeds) / config.frame_shift_seconds
-    return round(frames * frame_bytes + copies * (_BOOKKEEPING_BYTES + 2 * frame_bytes))
+    return round(frames * config.dim * value_bytes + copies * copy_bytes)
+
+
+def encode_features(matrix: Floats, config: FeatureConfig) -> bytes:
+    """Energies with no logarithm span too many orders of magnitude to be compressed."""
+    return compress_matrix(matrix) if config.logarithmic else encode_matrix(matrix)
 
 
 def speed_prefix(speed: float) -> str:
@@ -79,10 +88,10 @@ def _store(
     stream: BinaryIO,
     name: str,
 ) -> Iterator[_Stored]:
-    def keep(utterance: Utterance, prefix: str, matrix: Matrix) -> _Stored:
-        encoded = encode_matrix(matrix)
+    def keep(utterance: Utterance, prefix: str, encoded: bytes) -> _Stored:
         offset = write_entry(stream, prefix + utterance.id, encoded)
-        return _Stored(utterance, prefix, MatrixLocation(name, offset), encoded, matrix)
+        # The statistics are those of what is read back.
+        return _Stored(utterance, prefix, MatrixLocation(name, offset), encoded, decode_matrix(encoded))
 
     reader = AudioReader(int(config["channel"]))
     computer = FeatureComputer(config)
@@ -91,13 +100,13 @@ def _store(
         if utterance.features:
             ready = _read_ready_made(utterance, MatrixLocation.parse(utterance.features))
             # Training reads in random order, so what a pipe gives is kept.
-            yield keep(utterance, "", ready.matrix) if is_pipe(ready.location.path) else ready
+            yield keep(utterance, "", encode_matrix(ready.matrix)) if is_pipe(ready.location.path) else ready
             continue
         audio = reader.read(utterance)
         for speed in dict.fromkeys(speeds):
             prefix = speed_prefix(speed)
             matrix = computer.compute(audio.resampled(config.sample_rate, speed), prefix + utterance.id)
-            yield keep(utterance, prefix, matrix)
+            yield keep(utterance, prefix, encode_features(matrix, config))
 
 
 def matrix_shape(place: str, utterance: Utterance) -> tuple[int, ...]:
@@ -142,7 +151,7 @@ def _build_index(stored: Iterator[_Stored]) -> ShardIndex:
         dim = dim or matrix.shape[1]
         if len(matrix):
             _check_values(utterance, matrix, dim)
-            moments[row] = matrix.mean(axis=0, dtype=np.float64), matrix.var(axis=0, dtype=np.float64)
+            moments[row] = _mean_and_variance(matrix)
     means, variances = np.zeros((2, len(ids), dim), np.float32)
     for row, (mean, variance) in moments.items():
         means[row], variances[row] = mean, variance
@@ -156,6 +165,14 @@ def _build_index(stored: Iterator[_Stored]) -> ShardIndex:
         means=means,
         variances=variances,
     )
+
+
+def _mean_and_variance(matrix: Matrix) -> tuple[Matrix, Matrix]:
+    """einsum takes half the time of `mean` and `var`."""
+    centred = matrix.astype(np.float64)
+    mean = np.einsum("ij->j", centred) / len(matrix)
+    centred -= mean
+    return mean, np.einsum("ij,ij->j", centred, centred) / len(matrix)
 
 
 def _check_values(utterance: Utterance, matrix: Matrix, dim: int) -> None:

@@ -97,27 +97,26 @@ class GivenFeatures(FeatureSet):
     """As Kaldi's apply-cmvn leaves them, each frame followed by its i-vector."""
 
     def __init__(self, directory: Path, cmvn: Cmvn, norm_vars: bool) -> None:
-        super().__init__(directory, "none" if cmvn == "speaker" else cmvn)
-        self._by_speaker, self._norm_vars = cmvn == "speaker", norm_vars
+        super().__init__(directory, cmvn)
+        self._norm_vars = norm_vars
         self._given, fields = open_tensors(directory / _INDEX, FORMAT_VERSION)
         self._period = fields["ivector_period"]
         self._ivectors = FeatureSet(directory / _IVECTORS, "none") if self._period else None
         self.ivector_dim = self._ivectors.dim if self._ivectors else 0
         self.dim += self.ivector_dim
 
-    def __getitem__(self, position: int) -> NDArray[np.float32]:
-        features = super().__getitem__(position)
-        if not len(features):
-            return features
-        if self._by_speaker:
-            mean, scale = self._given["moments"][self._given["speaker_numbers"][position]]
-            features -= mean
-            if self._norm_vars:
-                features *= scale
-        if self._ivectors is None:
-            return features
-        rows = np.arange(len(features)) // self._period
-        return np.hstack([features, self._ivectors[position].take(rows, axis=0, mode="clip")])
+    def read_into(self, position: int, out: NDArray[np.float32]) -> None:
+        plain_dim = self.dim - self.ivector_dim
+        super().read_into(position, out[:, :plain_dim])
+        if self._ivectors is not None and len(out):
+            ivectors, period = self._ivectors[position], self._period
+            whole = min(len(out) // period, len(ivectors))
+            out[: whole * period].reshape(whole, period, self.dim)[..., plain_dim:] = ivectors[:whole, None]
+            out[whole * period :, plain_dim:] = ivectors[min(whole, len(ivectors) - 1)]
+
+    def _speaker_cmvn(self, position: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        mean, scale = self._given["moments"][self._given["speaker_numbers"][position]]
+        return mean, scale if self._norm_vars else None
 
 
 def open_features(directory: Path, cmvn: Cmvn, norm_vars: bool | None) -> FeatureSet:

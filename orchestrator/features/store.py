@@ -16,7 +16,7 @@ from orchestrator.features.cmvn import MODES, Cmvn, Moments, variances_by_mode
 from orchestrator.features.index import SetIndex, ShardIndex, StoredSetIndex
 from orchestrator.features.scp import write_scp_files
 from orchestrator.files import atomic_writer
-from orchestrator.kaldi.matrix import decode_matrix, encode_matrix, select_part, write_entry
+from orchestrator.kaldi.matrix import decode_into, encode_matrix, write_entry
 from orchestrator.kaldi.table import write_speaker_tables, write_table
 
 # A dimension that varies less than this is constant but for rounding, which scaling would blow up.
@@ -95,19 +95,29 @@ class FeatureSet:
     def __len__(self) -> int:
         return len(self._index.entries)
 
+    def frames_of(self, position: int) -> int:
+        return int(self._index.entries[position]["frames"])
+
     def __getitem__(self, position: int) -> NDArray[np.float32]:
-        """A new [frames, dim] array, less the mean that Kaldi's apply-cmvn would subtract."""
+        """A new [frames, dim] array."""
+        features = np.empty((self.frames_of(position), self.dim), np.float32)
+        self.read_into(position, features)
+        return features
+
+    def read_into(self, position: int, out: NDArray[np.float32]) -> None:
+        """Fill [frames, dim] with the features, less the mean that Kaldi's apply-cmvn would subtract."""
         offset, size, checksum, frames = self._index.entries[position].item()
         if frames == 0:
-            return np.empty((0, self.dim), np.float32)
+            return
         archive, part = self._index.place(position)
         encoded = self._read_checked(position, archive, offset, size, checksum)
-        features = np.array(select_part(decode_matrix(encoded), part), np.float32, order="C")
-        if self._cmvn == "speaker":
-            features -= self._index.speaker_mean(position)
-        elif self._cmvn == "utterance":
-            features -= features.mean(axis=0, dtype=np.float64).astype(np.float32)
-        return features
+        decode_into(out, encoded, part, *(self._speaker_cmvn(position) if self._cmvn == "speaker" else ()))
+        if self._cmvn == "utterance":
+            out -= out.mean(axis=0, dtype=np.float64).astype(np.float32)
+
+    def _speaker_cmvn(self, position: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
+        """What to subtract, and what to multiply by."""
+        return self._index.speaker_mean(position), None
 
     def scale(self) -> NDArray[np.float32]:
         """[dim]: 1 / the standard deviation of all that `__getitem__` returns; 1 where it is constant."""

@@ -9,6 +9,8 @@ from orchestrator.corpus.audio import Audio
 from orchestrator.features.cmvn import Cmvn, Moments
 from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
+from orchestrator.features.extract import encode_features
+from orchestrator.kaldi.matrix import decode_matrix
 from orchestrator.tensors import Array
 
 BLOCK_SECONDS = 10.0
@@ -53,7 +55,8 @@ class SpeakerFeatures:
         for start, audio in cut_at_pauses(recording.blocks()):
             seed = f"{recording.name} {start}" if start else recording.name
             if len(features := computer.compute(audio.resampled(self._config.sample_rate), seed)):
-                yield Piece(start, features)
+                # Rounded as an experiment stores them, so that both give the same words.
+                yield Piece(start, decode_matrix(encode_features(features, self._config)).copy())
 
 
 def cut_at_pauses(blocks: Iterable[Audio]) -> Iterator[tuple[float, Audio]]:

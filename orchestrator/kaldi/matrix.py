@@ -2,7 +2,7 @@
 
 kaldiio's own loaders are never called: they unpickle an entry that starts with `PKL`, run file names as
 commands, miss some cuts and fail under `python -O`. An entry's header and size are checked here, and
-kaldiio only writes matrices and unpacks compressed ones.
+kaldiio only writes plain matrices.
 """
 
 import io
@@ -11,17 +11,18 @@ import struct
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from kaldiio.compression_header import GlobalHeader, PerColHeader
 from kaldiio.matio import write_array
 from numpy.typing import NDArray
 
+from orchestrator.kaldi.compression import Floats, code_values, look_up, quantise
 from orchestrator.kaldi.location import slices_of
 
 Matrix = NDArray[np.floating]
 
 _BINARY = b"\0B"
 _PLAIN_SHAPE = struct.Struct("<xixi")
-_COMPRESSED_SHAPE = struct.Struct("<8xii")
+# The least value and the span of the values come before the shape.
+_COMPRESSED_SHAPE = struct.Struct("<ffii")
 _VALUE_TYPES: dict[bytes, np.dtype[Any]] = {
     b"FM": np.dtype("<f4"),
     b"DM": np.dtype("<f8"),
@@ -29,7 +30,7 @@ _VALUE_TYPES: dict[bytes, np.dtype[Any]] = {
     b"CM2": np.dtype("<u2"),
     b"CM3": np.dtype("u1"),
 }
-_COLUMN_HEADER_BYTES = 8
+COLUMN_HEADER_BYTES = 8
 _LONGEST_HEADER_BYTES = len(_BINARY + b"CM2 ") + _COMPRESSED_SHAPE.size
 # Segment times are rounded, so Kaldi lets a range end this far past the last row.
 _ROW_OVERSHOOT = 3
@@ -44,6 +45,8 @@ class _Header(NamedTuple):
     rows: int
     columns: int
     values_start: int
+    limits: list[float]
+    """Of a compressed matrix: its least value, and the span of its values."""
 
     @property
     def entry_bytes(self) -> int:
@@ -55,6 +58,16 @@ def encode_matrix(matrix: Matrix) -> bytes:
     # Kaldi refuses a matrix that has columns but no rows.
     write_array(stream, matrix if matrix.size else matrix.reshape(0, 0))
     return stream.getvalue()
+
+
+def compress_matrix(matrix: Floats) -> bytes:
+    """In a byte for each value, or plain if `quantise` declines it."""
+    if (quantised := quantise(matrix)) is None:
+        return encode_matrix(matrix)
+    least, span, knots, codes = quantised
+    return b"".join(
+        [_BINARY, b"CM ", _COMPRESSED_SHAPE.pack(least, span, *matrix.shape), knots.data, codes.data]
+    )
 
 
 def write_entry(stream: BinaryIO, key: str, encoded: bytes) -> int:
@@ -82,29 +95,65 @@ def read_encoded(stream: BinaryIO) -> bytes:
 
 def decode_matrix(encoded: bytes) -> Matrix:
     """The matrix in what `read_encoded` returned. It may be a read-only view of those bytes."""
+    header, stored = _stored_values(encoded)
+    if not header.limits:
+        return stored
+    matrix = np.empty(stored.shape, np.float32)
+    decode_into(matrix, encoded)
+    return matrix
+
+
+def decode_into(
+    out: Floats, encoded: bytes, part: str = "", mean: Floats | None = None, scale: Floats | None = None
+) -> None:
+    """Fill `out` with (that part of the matrix - `mean`) * `scale`, in a few calls that release the GIL."""
+    header, stored = _stored_values(encoded)
+    rows, columns = _slices_within(stored, part)
+    stored = stored[rows, columns]
+    if header.kind == b"CM":
+        start = header.values_start - COLUMN_HEADER_BYTES * header.columns
+        knots = np.frombuffer(encoded[start : header.values_start], "<u2").reshape(header.columns, 4)
+        least, span = header.limits
+        values = code_values(least, span, knots[columns])
+        # There are fewer codes than frames to normalise.
+        _normalise(values.T, mean, scale)
+        look_up(values, stored.T, out)
+        return
+    out[:] = stored
+    if header.limits:
+        least, span = header.limits
+        out *= span / np.iinfo(stored.dtype).max
+        out += least
+    _normalise(out, mean, scale)
+
+
+def _normalise(matrix: Floats, mean: Floats | None, scale: Floats | None) -> None:
+    if mean is not None:
+        matrix -= mean
+    if scale is not None:
+        matrix *= scale
+
+
+def _stored_values(encoded: bytes) -> tuple[_Header, NDArray[Any]]:
+    """[row, column]: the values, or the codes of a compressed matrix."""
     if not encoded.startswith(_BINARY):
-        return _decode_text(encoded)
+        matrix = _decode_text(encoded)
+        return _Header(b"FM", len(matrix), matrix.shape[1], 0, []), matrix
     header = _parse_header(encoded)
     if len(encoded) != header.entry_bytes:
         raise MatrixError("the matrix does not have the size that its header gives")
     values = np.frombuffer(encoded, _VALUE_TYPES[header.kind], offset=header.values_start)
-    if header.kind in (b"FM", b"DM"):
-        return values.reshape(header.rows, header.columns)
-    stream = io.BytesIO(encoded)
-    stream.seek(len(_BINARY + header.kind) + 1)
-    scale = GlobalHeader.read(stream, header.kind.decode())
-    matrix: Matrix
-    if header.kind == b"CM":
-        matrix = PerColHeader.read(stream, scale).char_to_float(values.reshape(header.columns, header.rows)).T
-    else:
-        matrix = scale.uint_to_float(values.reshape(header.rows, header.columns))
-    return matrix
+    return header, values.reshape((header.rows, header.columns), order="F" if header.kind == b"CM" else "C")
 
 
 def select_part(matrix: Matrix, part: str) -> Matrix:
     """The rows and columns that a `MatrixLocation.part` names."""
+    return matrix[_slices_within(matrix, part)]
+
+
+def _slices_within(matrix: NDArray[Any], part: str) -> tuple[slice, slice]:
     if not part:
-        return matrix
+        return slice(None), slice(None)
     rows, columns = slices_of(part)
     height, width = matrix.shape
     if (
@@ -113,7 +162,7 @@ def select_part(matrix: Matrix, part: str) -> Matrix:
         or (columns.stop or 0) > width
     ):
         raise MatrixError(f"the range [{part}] lies outside the matrix, which is {height} by {width}")
-    return matrix[rows, columns]
+    return rows, columns
 
 
 def _parse_header(head: bytes) -> _Header:
@@ -128,11 +177,11 @@ def _parse_header(head: bytes) -> _Header:
     shape_start = len(_BINARY + kind) + 1
     if len(head) < shape_start + shape.size:
         raise MatrixError("the file ends inside the matrix")
-    rows, columns = shape.unpack_from(head, shape_start)
+    *limits, rows, columns = shape.unpack_from(head, shape_start)
     if rows < 0 or columns < 0:
         raise MatrixError("the matrix has a corrupt header")
-    column_headers = _COLUMN_HEADER_BYTES * columns if kind == b"CM" else 0
-    return _Header(kind, rows, columns, shape_start + shape.size + column_headers)
+    column_headers = COLUMN_HEADER_BYTES * columns if kind == b"CM" else 0
+    return _Header(kind, rows, columns, shape_start + shape.size + column_headers, limits)
 
 
 def _read_encoded_text(stream: BinaryIO) -> bytes:

@@ -23,7 +23,7 @@ from orchestrator.tensors import Array
 from orchestrator.train.chain_batches import supervision_reader
 from orchestrator.train.device import Device
 from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch, collate, read_ahead
+from orchestrator.train.minibatch import Minibatch, read_ahead, read_minibatch
 from orchestrator.train.models.network import Network
 
 # For a pass that does not train, where the size of a minibatch changes only the speed.
@@ -87,10 +87,19 @@ class _Utterances(Examples):
         return self._stream(self._reader(egs), in_length_order(egs.frames, self._payload["minibatch_size"]))
 
     def _reader(self, egs: Egs) -> Callable[[Array], Minibatch]:
+        features, network = self._features, self._network
+
         def read(examples: Array) -> Minibatch:
-            matrices = [self._features[row] for row in egs.rows[examples].tolist()]
-            labels, network = list(map(egs.labels_of, examples.tolist())), self._network
-            return collate(matrices, labels, network.subsampling, self._lane.device, network.margins)
+            rows = egs.rows[examples].tolist()
+            return read_minibatch(
+                lambda number, out: features.read_into(rows[number], out),
+                list(map(features.frames_of, rows)),
+                features.dim,
+                list(map(egs.labels_of, examples.tolist())),
+                network.subsampling,
+                self._lane.device,
+                network.margins,
+            )
 
         return read
 
@@ -121,17 +130,15 @@ class _Chunks(Examples):
 
         def read(examples: Array) -> Minibatch:
             chunks = all_chunks(egs.frames, examples, _WIDE_CHUNK_LABELS)
-            return self._cut(FramePool(egs, examples, self._features.__getitem__), chunks, _WIDE_CHUNK_LABELS)
+            return self._cut(FramePool(egs, examples, self._features), chunks, _WIDE_CHUNK_LABELS)
 
         return self._stream(read, list(map(np.sort, in_length_order(egs.frames, _UTTERANCES_AT_ONCE))))
 
     def _shared_pool(self, examples: Array) -> tuple[Egs, FramePool]:
         """Read by all the lane's readers, so not for use in one of them."""
-        egs, read = self.egs.select(examples), self._features.__getitem__
-        if self._lane.readers > 1:
-            rows = egs.rows.tolist()
-            read = dict(zip(rows, self._lane.reader.map(read, rows), strict=True)).__getitem__
-        return egs, FramePool(egs, np.arange(len(examples)), read)
+        egs = self.egs.select(examples)
+        spread = self._lane.reader.map if self._lane.readers > 1 else map
+        return egs, FramePool(egs, np.arange(len(examples)), self._features, spread)
 
     def _cut(self, pool: FramePool, chunks: Array, width: int, stride: int = 1) -> Minibatch:
         return chunk_minibatch(*pool.cut(chunks, width, self._network.margins, stride), self._lane.device)

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from orchestrator.tensors import Array
@@ -58,26 +60,49 @@ def collate(
     device: Device,
     margins: tuple[int, int] = (0, 0),
 ) -> Minibatch:
-    """An utterance's first and last frames are repeated to fill the `margins`, as Kaldi does."""
-    output_counts = [-(-len(matrix) // subsampling) for matrix in matrices]
-    if any(margins):
-        matrices = [np.pad(each, (margins, (0, 0)), "edge" if len(each) else "constant") for each in matrices]
+    def copy(number: int, out: Array) -> None:
+        out[:] = matrices[number]
+
+    shape = list(map(len, matrices)), matrices[0].shape[1]
+    return read_minibatch(copy, *shape, labels, subsampling, device, margins)
+
+
+def read_minibatch(
+    read_into: Callable[[int, Array], None],
+    frames: Sequence[int],
+    dim: int,
+    labels: Sequence[Array],
+    subsampling: int,
+    device: Device,
+    margins: tuple[int, int],
+) -> Minibatch:
+    """`read_into` puts the minibatch's nth utterance straight into the memory that the device copies from.
+
+    An utterance's first and last frames are repeated to fill the `margins`, as Kaldi does.
+    """
+    (left, right), multiple = margins, subsampling * _OUTPUT_FRAME_MULTIPLE
+    length = left + -(-max(1, *frames) // multiple) * multiple + right
+    features = torch.empty(
+        len(frames), length, dim, dtype=torch.float32, pin_memory=device.torch.type == "cuda"
+    )
+    for number, (row, count) in enumerate(zip(features.numpy(), frames, strict=True)):
+        end = left + count
+        read_into(number, row[left:end])
+        if count and any(margins):
+            row[:left], row[end : end + right] = row[left], row[end - 1]
+        row[end + right if count else 0 :] = 0
+    padded_labels = np.zeros((len(labels), max(1, *map(len, labels))), np.int64)
+    for row, sequence in zip(padded_labels, labels, strict=True):
+        row[: len(sequence)] = sequence
+    output_counts = [-(-count // subsampling) for count in frames]
     return Minibatch(
-        features=device.stage(_pad(matrices, subsampling * _OUTPUT_FRAME_MULTIPLE, np.float32, sum(margins))),
+        features=features,
         output_frames=device.stage(np.array(output_counts)),
-        labels=device.stage(_pad(labels, 1, np.int64)),
-        frame_counts=[len(matrix) for matrix in matrices],
+        labels=device.stage(padded_labels),
+        frame_counts=[left + count + right for count in frames],
         output_counts=output_counts,
         label_counts=[len(sequence) for sequence in labels],
     )
-
-
-def _pad(arrays: Sequence[Array], multiple: int, dtype: type, margin: int = 0) -> Array:
-    length = -(-max(1, max(map(len, arrays)) - margin) // multiple) * multiple + margin
-    padded: Array = np.zeros((len(arrays), length, *arrays[0].shape[1:]), dtype)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return padded
 
 
 _Request = TypeVar("_Request")
@@ -89,10 +114,13 @@ def read_ahead(
     requests: Sequence[_Request],
     threads: int = 1,
 ) -> Iterator[Minibatch]:
-    pending: deque[Future[Minibatch]] = deque()
-    for request in requests:
-        pending.append(reader.submit(read, request))
-        if len(pending) >= _READ_AHEAD + threads:
+    """Reading starts at once, so the first minibatches are made while the caller gets ready for them."""
+    futures = (reader.submit(read, request) for request in requests)
+    pending = deque(islice(futures, _READ_AHEAD + threads - 1))
+
+    def results() -> Iterator[Minibatch]:
+        while pending:
+            pending.extend(islice(futures, 1))
             yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+
+    return results()

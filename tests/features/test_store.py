@@ -9,10 +9,12 @@ import pytest
 import soundfile
 
 from orchestrator import columns
+from orchestrator.corpus.audio import AudioReader
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import DamagedFileError, InputError, KorchError
-from orchestrator.features import index
+from orchestrator.features import extract, index
+from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig, read_feature_config
 from orchestrator.features.extract import estimate_bytes, write_shard
 from orchestrator.features.scp import relocate
@@ -35,6 +37,14 @@ def build(directory, utterances, config=FBANK, speeds=(1.0,), shards=1):
 def load(directory, cmvn="none"):
     features = FeatureSet(directory, cmvn)
     return {key: features[position] for position, key in enumerate(features.ids)}
+
+
+def computed(utterances, config):
+    computer, reader = FeatureComputer(config), AudioReader()
+    return {
+        each.id: computer.compute(reader.read(each).resampled(config.sample_rate), each.id)
+        for each in utterances
+    }
 
 
 def assert_same(found, expected, tolerance=0.0):
@@ -70,8 +80,11 @@ def test_the_shipped_configs_agree_with_kaldi(shared, tmp_path, name):
     data = read_data_dir(shared / "kaldi-an4/data/train_hires")
     config = read_feature_config(name.removesuffix("_hires"), CONF / f"{name}.conf")
     config = replace(config, settings={**config.settings, "dither": 0.0})
-    build(tmp_path, [replace(each, features=None) for each in data if each.id in expected], config)
-    assert_same(load(tmp_path), expected, 2e-3)
+    chosen = [replace(each, features=None) for each in data if each.id in expected]
+    assert_same(computed(chosen, config), expected, 2e-3)
+    for key, stored in load(build(tmp_path, chosen, config)).items():
+        assert (abs(stored - expected[key]) < np.ptp(expected[key], 0) / 500 + 5e-3).all()
+    assert (tmp_path / "feats.0.ark").stat().st_size < 0.3 * sum(each.nbytes for each in expected.values())
 
 
 @pytest.mark.parametrize(
@@ -87,8 +100,26 @@ def test_other_options_agree_with_kaldi(kaldi_env, tmp_path, utterances, kind, o
     (tmp_path / "f.conf").write_text("\n".join(["--dither=0", *options.split()]))
     (tmp_path / "wav.scp").write_text("".join(f"{each.id} {each.audio}\n" for each in utterances))
     expected = run_kaldi(kaldi_env, tmp_path, f"compute-{kind}-feats", "--config=f.conf", "scp:wav.scp")
-    build(tmp_path, utterances, read_feature_config(kind, tmp_path / "f.conf"))
-    assert_same(load(tmp_path), expected, 2e-3)
+    assert_same(computed(utterances, read_feature_config(kind, tmp_path / "f.conf")), expected, 2e-3)
+
+
+@pytest.mark.parametrize("settings", [{"use-log-fbank": False}, {"use-energy": True, "energy-floor": 1e30}])
+def test_what_a_byte_would_spoil_is_stored_exactly(tmp_path, utterances, settings):
+    config = FeatureConfig("fbank", settings)
+    assert_same(load(build(tmp_path, utterances, config)), computed(utterances, config))
+
+
+def test_a_shard_of_floats_joins_a_compressed_one(tmp_path, utterances, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(extract, "compress_matrix", encode_matrix)
+        write_shard(utterances[::2], FBANK, [1], tmp_path, 0)
+    write_shard(utterances[1::2], FBANK, [1], tmp_path, 1)
+    gather(tmp_path, 2)
+    found, exact = load(tmp_path), computed(utterances, FBANK)
+    assert [np.array_equal(found[key], exact[key]) for key in exact] == [True, False, True, False]
+    assert_same(found, exact, 0.03)
+    centred = load(tmp_path, "speaker")
+    np.testing.assert_allclose(np.concatenate([centred["a-1"], centred["a-2"]]).mean(0), 0, atol=1e-5)
 
 
 def test_compressed_features_are_used_in_place(shared, tmp_path):
@@ -105,6 +136,7 @@ def test_compressed_features_are_used_in_place(shared, tmp_path):
 def test_kaldi_reads_a_moved_directory_and_normalises_it_alike(kaldi_env, tmp_path, utterances):
     moved = build(tmp_path / "first", utterances, speeds=SPEEDS, shards=2).rename(tmp_path / "new place")
     relocate(moved)
+    assert_same(load(moved), run_kaldi(kaldi_env, moved, "copy-feats", "scp:feats.scp"), 1e-5)
     command = ["apply-cmvn", "--utt2spk=ark:utt2spk", "scp:cmvn.scp", "scp:feats.scp"]
     assert_same(load(moved, "speaker"), run_kaldi(kaldi_env, moved, *command), 1e-5)
     stats = run_kaldi(kaldi_env, moved, "compute-cmvn-stats", "--spk2utt=ark:spk2utt", "scp:feats.scp")
@@ -266,7 +298,8 @@ def test_a_failed_shard_leaves_no_file(tmp_path, utterances):
     assert list((tmp_path / "out").iterdir()) == []
 
 
-def test_the_estimate_is_near_the_size(tmp_path, utterances):
+@pytest.mark.parametrize("config", [FBANK, FeatureConfig("fbank", {"use-log-fbank": False})])
+def test_the_estimate_is_near_the_size(tmp_path, utterances, config):
     many = [replace(each, id=f"{each.id}-{copy}") for each in utterances for copy in range(5)]
-    size = sum(path.stat().st_size for path in build(tmp_path / "out", many, speeds=SPEEDS).iterdir())
-    assert size <= estimate_bytes(many, FBANK, SPEEDS) <= 1.15 * size
+    size = sum(path.stat().st_size for path in build(tmp_path / "out", many, config, SPEEDS).iterdir())
+    assert size <= estimate_bytes(many, config, SPEEDS) <= 1.15 * size

@@ -12,7 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.kaldi.location import MatrixLocation
-from orchestrator.kaldi.matrix import MatrixError, encode_matrix, select_part, write_entry
+from orchestrator.kaldi.matrix import (
+    MatrixError,
+    compress_matrix,
+    decode_into,
+    decode_matrix,
+    encode_matrix,
+    select_part,
+    write_entry,
+)
 from tests.kaldi.archives import read_matrices
 
 MATRIX = np.random.default_rng(0).normal(size=(9, 2)).astype(np.float32)
@@ -42,6 +50,43 @@ def test_reads_what_a_second_implementation_reads(tmp_path, form):
     path = write_natively(tmp_path / "a.ark", form)
     [(key, matrix)] = read_matrices(path)
     np.testing.assert_allclose(matrix, read_natively(path)[key], atol=1e-6)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_part_is_normalised_on_its_way_into_a_wider_array(tmp_path, form):
+    path = write_natively(tmp_path / "a.ark", form)
+    out, mean, scale = np.zeros((3, 2), np.float32), np.float32([5]), np.float32([0.5])
+    decode_into(out[:, :1], path.read_bytes()[2:], "2:4,1:1", mean, scale)
+    np.testing.assert_allclose(out[:, 0], (read_natively(path)["a"][2:5, 1] - 5) / 2, atol=1e-6)
+    assert not out[:, 1].any()
+
+
+@given(
+    seed=st.integers(0, 99),
+    rows=st.integers(0, 40),
+    columns=st.sampled_from([1, 13, 256, 257]),
+    centre=st.sampled_from([0, -16, 1e4]),
+    outlier=st.sampled_from([0, -40, 1e3]),
+)
+def test_compression_rounds_to_half_a_step(tmp_path_factory, seed, rows, columns, centre, outlier):
+    random = np.random.default_rng(seed)
+    matrix = random.normal(centre, random.uniform(0.01, 20, columns), (rows, columns)).astype(np.float32)
+    matrix[:1, 0] += outlier
+    path = tmp_path_factory.getbasetemp() / "compressed.ark"
+    path.write_bytes(b"a " + compress_matrix(matrix))
+    [(_, ours)], theirs = read_matrices(path), read_natively(path)["a"]
+    rounding = 1e-6 * abs(matrix).max(initial=0)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=rounding)
+    assert len(ours) == rows
+    if rows:
+        step = np.ptp(matrix, 0) / 255 + np.ptp(matrix) / 64_000
+        assert (abs(ours - matrix) <= step / 2 + rounding).all()
+
+
+@pytest.mark.parametrize("column", [7.3, [*range(8), np.nan], [*range(8), np.inf]])
+def test_a_matrix_with_a_constant_or_unusable_column_stays_exact(column):
+    matrix = np.column_stack([MATRIX, np.full(9, column, np.float32)])
+    np.testing.assert_array_equal(decode_matrix(compress_matrix(matrix)), matrix)
 
 
 def test_a_second_implementation_reads_what_is_written(tmp_path):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -250,11 +252,12 @@ def test_an_epoch_has_each_label_once_with_its_own_context(longest, width, strid
     frames = np.random.default_rng(0).integers(1, longest, 40)
     ends = np.cumsum(frames)
     egs = Egs(np.arange(40), frames, ends, np.arange(ends[-1]), [])
+    own_labels = SimpleNamespace(dim=1, read_into=lambda row, out: np.copyto(out[:, 0], egs.labels_of(row)))
     seen = []
     for piece in range(pieces, 2 * pieces):
         utterances, chunks = deal_piece(frames, width, pieces, 0, piece, stride)
         chunks = spread_evenly(egs, chunks)
-        pool = FramePool(egs, utterances, lambda row: egs.labels_of(row)[:, None])
+        pool = FramePool(egs, utterances, own_labels)
         features, labels = pool.cut(chunks, width, (2, 1), stride)
         seen.append(labels[labels != NO_LABEL])
         assert len(seen[-1]) == count_labels(frames, chunks, width, stride)

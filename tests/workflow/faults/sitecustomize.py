@@ -98,8 +98,8 @@ def install(faults):
     if "reading" in faults:
         from orchestrator.features.store import FeatureSet
 
-        read = FeatureSet.__getitem__
-        FeatureSet.__getitem__ = lambda self, row: time.sleep(faults["reading"]) or read(self, row)
+        read = FeatureSet.read_into
+        FeatureSet.read_into = lambda *arguments: time.sleep(faults["reading"]) or read(*arguments)
 
     device.Device.__init__, job.train = faulty_open, faulty_train
     evaluation.evaluate, _Server._send = faulty_evaluate, marking_send
