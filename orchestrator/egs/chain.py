@@ -1,4 +1,4 @@
-"""Egs for LF-MMI. An example's labels are its words, and its numerator graph is made when it is read."""
+"""Egs for LF-MMI. An example's labels are its words, from which its numerator graph is made."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ from orchestrator.console import say
 from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.egs.index import write_egs
 from orchestrator.egs.labels import ChainSpeller
+from orchestrator.egs.numerators import write_numerators
 from orchestrator.experiment import TRAIN
 from orchestrator.features.store import FeatureSet
 from orchestrator.options import Options
@@ -35,6 +36,8 @@ def write_chain_egs(
         f"the chain model has {maker.tree.num_pdfs:,} pdfs, and its denominator graph "
         f"{len(graph.units):,} states and {len(graph.weights):,} arcs"
     )
+    for name in sets:
+        written += write_numerators(directory, name, maker)
     return [*written, write_graph_maker(directory, maker)]
 
 

@@ -1,22 +1,20 @@
 """What a worker takes from the egs of LF-MMI: the number of pdfs, and the graphs of each minibatch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from orchestrator.chain.graphs import GraphMaker
+from orchestrator.chain.packing import Graph, pack_numerators
 from orchestrator.egs.chain import read_graph_maker
 from orchestrator.egs.index import Egs
+from orchestrator.egs.numerators import StoredNumerators, has_numerators
 from orchestrator.tensors import Array
 from orchestrator.train.device import Device
-from orchestrator.train.forward_backward import Denominator, Numerators
+from orchestrator.train.forward_backward import Denominator
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch
-from orchestrator.train.objectives.lfmmi import ChainMinibatch, Supervision
-
-# A small corpus, whose epochs are many, makes each graph once.
-_NUMERATORS_KEPT = 4096
+from orchestrator.train.objectives.lfmmi import ChainMinibatch
 
 
 def chain_description(description: Mapping[str, Any], egs: Path) -> dict[str, int]:
@@ -29,23 +27,32 @@ class Supervisor:
         graph, shares = maker.denominator()
         leak = settings["leaky_hmm_coefficient"] * shares
         self._denominator = Denominator(graph, leak, maker.tree.num_pdfs, device)
-        self._numerator = lru_cache(_NUMERATORS_KEPT)(maker.numerator)
         self._weights = settings["l2_regularize"], settings["xent_regularize"]
-        self._device = device
+        self._maker, self._device = maker, device
 
     def supervise(self, minibatch: Minibatch, transcripts: Sequence[Array]) -> ChainMinibatch:
-        graphs = [self._numerator(tuple(labels.tolist())) for labels in transcripts]
-        supervision = Supervision(Numerators.of(graphs, self._device), self._denominator, *self._weights)
-        return ChainMinibatch(**vars(minibatch), supervision=supervision)
+        """Makes their numerators, which is slow."""
+        graphs = [Graph.of_units(self._maker.numerator(labels.tolist())) for labels in transcripts]
+        return self.attach(minibatch, graphs)
+
+    def attach(self, minibatch: Minibatch, numerators: Sequence[Graph]) -> ChainMinibatch:
+        tensors = map(self._device.stage, pack_numerators(numerators))
+        fields: list[Any] = [*vars(minibatch).values(), *tensors, self._denominator, *self._weights]
+        return ChainMinibatch(*fields)
 
 
 def supervision_reader(
     lane: Lane, payload: Mapping[str, Any], name: str, egs: Egs
 ) -> Callable[[Minibatch, Array], ChainMinibatch]:
     """Adds their graphs to a minibatch of these examples of `egs`, a selection from the set `name`."""
+    directory = Path(payload["egs"])
     supervisor = lane.keep(
-        "supervisor",
-        payload["egs"],
-        lambda: Supervisor(read_graph_maker(Path(payload["egs"])), payload, lane.device),
+        "supervisor", directory, lambda: Supervisor(read_graph_maker(directory), payload, lane.device)
     )
-    return lambda minibatch, examples: supervisor.supervise(minibatch, list(map(egs.labels_of, examples)))
+    # The egs of korch 0.1 have only the words.
+    if not has_numerators(directory, name):
+        return lambda minibatch, examples: supervisor.supervise(minibatch, list(map(egs.labels_of, examples)))
+    stored = lane.keep(f"{name} numerators", directory, lambda: StoredNumerators(directory, name))
+    return lambda minibatch, examples: supervisor.attach(
+        minibatch, [stored[row] for row in egs.rows[examples].tolist()]
+    )

@@ -1,11 +1,10 @@
-"""Sums over the paths of `UnitGraph`s, for a minibatch at once. Nothing here reads a value from the device.
+"""Sums over the paths of graphs in torch, for a minibatch at once. Nothing reads a value from the device.
 
 Each pass takes scores [utterance, frame, pdf], and gives each utterance's log-sum, and its derivative: the
 posterior of each pdf in each frame.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.chain.graphs import UnitGraph
+from orchestrator.chain.packing import FINAL, INITIAL, LEAK, LOOP, Graph, pack_denominator
 from orchestrator.chain.tree import PDFS_PER_UNIT
 from orchestrator.tensors import Array
 from orchestrator.train.device import Device
@@ -44,6 +44,24 @@ class _SparseMatrix(NamedTuple):
         )
 
 
+class PackedDenominator(NamedTuple):
+    """As the kernel reads it. Its rows are the states, and then the bundles of arcs that are summed first."""
+
+    pdfs: Tensor
+    """[entering or looping, state]"""
+    state_weights: Tensor
+    """[initial, final, loop or leak, state]"""
+    neighbours: Tensor
+    """[direction, arc, row]"""
+    arc_weights: Tensor
+    levels: Tensor
+    """[direction, level]: where the states end, and then each level of bundles, which reads those before."""
+
+    @classmethod
+    def of(cls, graph: Graph, device: Device) -> Self:
+        return cls(*(device.put(device.stage(part)) for part in pack_denominator(graph)))
+
+
 class Denominator:
     """One graph for all utterances. It sums probabilities, scaled to 1 in each frame.
 
@@ -64,6 +82,7 @@ class Denominator:
         self._pdfs = device.put(device.stage(pdfs))
         vectors: Array = np.stack([np.exp(graph.initial), np.exp(graph.final), leak]).astype(dtype)
         self._initial, self._final, self._leak = device.put(device.stage(vectors))[..., None]
+        self.packed = PackedDenominator.of(Graph.of_units(graph, leak), device)
 
     def sum_paths(self, scores: Tensor, lengths: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """`counts` are the `lengths`, on the host."""
@@ -102,64 +121,54 @@ class Denominator:
         return log_sums, (torch.stack(posteriors[::-1]) / totals[:, None]).permute(2, 0, 1)
 
 
-@dataclass(frozen=True)
-class Numerators:
-    """A graph for each utterance. It sums logarithms: with no leak, the paths that matter can trail by far.
+class Numerators(NamedTuple):
+    """A `Graph` for each utterance, padded with zeros, as the kernel reads them too.
 
-    One loop runs from the start of each utterance and from its end, which halves the calls into torch.
+    It sums logarithms: with no leak, the paths that matter can trail by far. One loop runs from the start of
+    each utterance and from its end, which halves the calls into torch.
     """
 
     pdfs: Tensor
-    """[utterance, first or later frame, state]"""
-    ends: Tensor
-    """[utterance, direction, state]: initial weights, then final ones."""
+    """[utterance, entering or looping, state]"""
+    state_weights: Tensor
+    """[utterance, initial, final or loop, state]"""
     neighbours: Tensor
     """[utterance, direction, arc, state]: the sources of a state's arcs, then the targets."""
-    weights: Tensor
+    arc_weights: Tensor
 
-    @classmethod
-    def of(cls, graphs: Sequence[UnitGraph], device: Device, dtype: type = np.float32) -> Self:
-        states = max(len(graph.units) for graph in graphs)
-        pdfs = np.zeros((len(graphs), PDFS_PER_UNIT, states), np.int64)
-        ends: Array = np.full((len(graphs), 2, states), _IMPOSSIBLE, dtype)
-        for row, graph in enumerate(graphs):
-            pdfs[row, :, : len(graph.units)] = _pdfs(graph)
-            ends[row, :, : len(graph.units)] = np.maximum([graph.initial, graph.final], _IMPOSSIBLE)
-        own = np.concatenate([side for graph in graphs for side in (graph.targets, graph.sources)])
-        other = np.concatenate([side for graph in graphs for side in (graph.sources, graph.targets)])
-        rows = np.repeat(np.arange(2 * len(graphs)), np.repeat([len(each.weights) for each in graphs], 2))
-        ranks = _ranks(rows * states + own)
-        neighbours = np.zeros((len(graphs), 2, ranks.max(initial=0) + 1, states), np.int64)
-        weights: Array = np.full(neighbours.shape, _IMPOSSIBLE, dtype)
-        places = rows // 2, rows % 2, ranks, own
-        neighbours[places] = other
-        weights[places] = np.concatenate([graph.weights for graph in graphs for _ in range(2)])
-        return cls(*map(device.stage, (pdfs, ends, neighbours, weights)))
-
-    def to(self, device: Device) -> Self:
-        return replace(self, **{name: device.put(tensor) for name, tensor in vars(self).items()})
-
-    def __getitem__(self, rows: slice) -> Self:
-        return replace(self, **{name: tensor[rows] for name, tensor in vars(self).items()})
+    def trimmed(self, utterances: int) -> "Numerators":
+        """The first so many, without the padding that only some of the tensors have."""
+        states = min(tensor.shape[-1] for tensor in self)
+        arcs = min(self.neighbours.shape[2], self.arc_weights.shape[2])
+        return Numerators(
+            self.pdfs[:utterances, :2, :states],
+            self.state_weights[:utterances, :LEAK, :states],
+            self.neighbours[:utterances, :2, :arcs, :states],
+            self.arc_weights[:utterances, :2, :arcs, :states],
+        )
 
     def sum_paths(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         utterances, frames, _ = scores.shape
         times = torch.arange(frames, device=lengths.device)[:, None]
         spoken, rows = times < lengths, torch.arange(utterances, device=lengths.device)
         mirrored = torch.where(spoken, lengths - 1 - times, times), rows
-        pdfs = self.pdfs.flatten(1).expand(frames, -1, -1)
-        # [frame, utterance, first or later frame, state]
+        pdfs = self.pdfs.flatten(1).long().expand(frames, -1, -1)
+        # [frame, utterance, entering or looping, state]
         emitted = scores.transpose(0, 1).gather(2, pdfs).unflatten(2, (PDFS_PER_UNIT, -1))
-        alphas, betas, shifts = self._recurse(emitted, emitted[mirrored])
+        state_weights = _log(self.state_weights)
+        emitted[:, :, 1] += state_weights[:, LOOP]
+        alphas, betas, shifts = self._recurse(
+            emitted, emitted[mirrored], state_weights[:, INITIAL : FINAL + 1]
+        )
 
-        log_sums = (alphas[lengths - 1, rows] + self.ends[:, None, 1]).logsumexp((1, 2))
+        log_sums = (alphas[lengths - 1, rows] + state_weights[:, None, FINAL]).logsumexp((1, 2))
         log_sums += (shifts * (times < lengths - 1)).sum(0)
         shares = _relative_exp(alphas.add_(betas[mirrored][:, :, None]).flatten(2), 2)[0]
         shares *= spoken[..., None] / shares.sum(2, keepdim=True)
         posteriors = scores.new_zeros(frames, utterances, scores.shape[2]).scatter_add_(2, pdfs, shares)
         return log_sums, posteriors.transpose(0, 1)
 
-    def _recurse(self, emitted: Tensor, mirrored: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _recurse(self, emitted: Tensor, mirrored: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The paths up to each pdf of a state; those after a state, last frame first; the former's shifts.
 
         Forward, an arc reads its target's first pdf after it is taken, and backward before.
@@ -168,21 +177,23 @@ class Numerators:
         after_arc = torch.stack([emitted[:, :, 0], torch.zeros_like(emitted[:, :, 0])], 2)
         before_arc = torch.stack([torch.zeros_like(emitted[:, :, 0]), mirrored[:, :, 0]], 2)
         stayed = torch.stack([emitted[:, :, 1], mirrored[:, :, 1]], 2)
-        neighbours, shifts = self.neighbours.flatten(2), emitted.new_zeros(frames, utterances, 2, 1)
+        neighbours, weights = self.neighbours.flatten(2).long(), _log(self.arc_weights)
+        shifts = emitted.new_zeros(frames, utterances, 2, 1)
         values = emitted.new_empty(frames + 1, utterances, 2, states)
-        value = values[0].copy_(self.ends)
-        value[:, 0] = _IMPOSSIBLE
+        value = values[0].copy_(ends)
         steps = zip(before_arc, after_arc, stayed, values[1:], strict=True)
         for time, (before, after, stay, following) in enumerate(steps):
-            arriving = before.add_(value).gather(2, neighbours).view_as(self.weights).add_(self.weights)
+            arriving = before.add_(value).gather(2, neighbours).view_as(weights).add_(weights)
             shares, largest = _relative_exp(arriving, 2)
             entering = shares.sum(2).log_().add_(largest.squeeze(2))
-            if not time:
-                entering[:, 0] = self.ends[:, 0]
             value = torch.logaddexp(after.add_(entering), stay.add_(value), out=following)
             if time % _FRAMES_BETWEEN_SHIFTS == 0:
                 value -= torch.amax(value, 2, keepdim=True, out=shifts[time])
         return torch.stack([after_arc[:, :, 0], stayed[:, :, 0]], 2), values[:-1, :, 1], shifts[:, :, 0, 0]
+
+
+def _log(weights: Tensor) -> Tensor:
+    return weights.log().clamp_(min=_IMPOSSIBLE)
 
 
 def _relative_exp(logarithms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -194,11 +205,3 @@ def _relative_exp(logarithms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def _pdfs(graph: UnitGraph) -> Array:
     """[first or later frame, state]"""
     return np.asarray(PDFS_PER_UNIT * graph.units + np.arange(PDFS_PER_UNIT)[:, None])
-
-
-def _ranks(keys: Array) -> Array:
-    """How many equal keys come before each."""
-    order = np.argsort(keys, kind="stable")
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return ranks

@@ -46,9 +46,7 @@ class Minibatch:
 
     def _rows(self, rows: slice) -> Self:
         own: dict[str, Any] = {
-            name: field[rows]
-            for name, field in vars(self).items()
-            if isinstance(field, Tensor | list) or name == "supervision"
+            name: field[rows] for name, field in vars(self).items() if isinstance(field, Tensor | list)
         }
         return replace(self, **own)
 

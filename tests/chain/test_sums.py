@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from orchestrator.chain.graphs import GraphMaker
+from orchestrator.chain.packing import Graph, pack_numerators
 from orchestrator.chain.phone_lm import EDGE, SILENCE
 from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.options import Options
 from orchestrator.train.device import Device
-from orchestrator.train.forward_backward import Denominator, Numerators
+from orchestrator.train.forward_backward import Denominator
 from orchestrator.train.minibatch import collate
-from orchestrator.train.objectives.lfmmi import ChainMinibatch, Supervision, chain_scores, chain_terms, lfmmi
+from orchestrator.train.objectives.lfmmi import ChainMinibatch, chain_scores, chain_terms, lfmmi
 
 LEXICON = Lexicon({"A": [("a",), ("b", "a")], "B": [("b", "b")], "UNSAID": [("c",)]})
 WORDS = list(LEXICON.pronunciations)
@@ -37,12 +38,11 @@ def graph_maker(**options):
 
 def supervised(maker, transcripts, lengths, leak=0.1, dtype=np.float64, l2=0.0, xent=0.0):
     device, (graph, shares) = Device("cpu"), maker.denominator()
-    numerators = Numerators.of(
-        [maker.numerator(map(WORDS.index, each)) for each in transcripts], device, dtype
-    )
+    graphs = [Graph.of_units(maker.numerator(map(WORDS.index, each))) for each in transcripts]
+    numerators = map(device.stage, pack_numerators(graphs, dtype))
     denominator = Denominator(graph, leak * shares, maker.tree.num_pdfs, device, dtype)
     plain = collate([np.zeros((each, 1)) for each in lengths], [np.zeros(0)] * len(lengths), 1, device)
-    return ChainMinibatch(**vars(plain), supervision=Supervision(numerators, denominator, l2, xent))
+    return ChainMinibatch(*vars(plain).values(), *numerators, denominator, l2, xent)
 
 
 def random_logits(maker, utterances, frames, dtype=torch.float64):
@@ -113,7 +113,7 @@ def test_a_leak_adds_a_jump_to_every_state_after_each_frame():
         total += weight * math.exp(graph.final[previous])
     minibatch = supervised(maker, [["A"]], [3], leak=0.3)
     scores = logits[..., : maker.tree.num_pdfs]
-    found, _ = minibatch.supervision.denominator.sum_paths(scores, minibatch.output_frames, [3])
+    found, _ = minibatch.denominator.sum_paths(scores, minibatch.output_frames, [3])
     assert found.item() == pytest.approx(math.log(total), abs=1e-9)
 
 
@@ -129,13 +129,11 @@ def test_the_regularisers_are_in_the_gradient_and_not_in_the_value():
     maker = graph_maker()
     plain = supervised(maker, [["A", "B"], ["A"]], [7, 3], dtype=np.float32)
     logits = random_logits(maker, 2, 8, torch.float32).requires_grad_()
-    regularised = replace(
-        plain, supervision=replace(plain.supervision, l2_regularize=0.2, xent_regularize=0.5)
-    )
+    regularised = replace(plain, l2_regularize=0.2, xent_regularize=0.5)
     values = [lfmmi(logits, each) for each in (plain, regularised)]
     assert values[0] == values[1]
     chain, xent = logits.detach().chunk(2, 2)
-    _, posteriors = plain.supervision.numerators.sum_paths(chain[:, :7], plain.output_frames)
+    _, posteriors = plain.numerators(2).sum_paths(chain[:, :7], plain.output_frames)
     expected = torch.cat([-0.2 * chain[:, :7], 0.5 * (posteriors - xent[:, :7].softmax(2))], 2)
     expected[1, 3:] = 0
     (added,) = torch.autograd.grad(values[1] - values[0], logits)
@@ -162,10 +160,10 @@ def test_the_least_text_and_the_least_leak_leave_any_transcript_a_finite_objecti
     fewest = max(1, sum(min(map(len, LEXICON.pronunciations[word])) for word in words))
     minibatch = supervised(maker, [words] * 2, [fewest, 9], 1e-8, np.float32)
     scores = chain_scores(100 * random_logits(maker, 2, 9, torch.float32))
-    graphs, lengths = minibatch.supervision, minibatch.output_frames
+    lengths = minibatch.output_frames
     for log_sums, posteriors in (
-        graphs.numerators.sum_paths(scores, lengths),
-        graphs.denominator.sum_paths(scores, lengths, minibatch.output_counts),
+        minibatch.numerators(2).sum_paths(scores, lengths),
+        minibatch.denominator.sum_paths(scores, lengths, minibatch.output_counts),
     ):
         assert log_sums.abs().max() < 1000
         torch.testing.assert_close(posteriors.sum(2), (torch.arange(9) < lengths[:, None]).float())

@@ -4,13 +4,13 @@ The network has two outputs for each pdf: the first half is the chain's, and the
 cross-entropy against the numerator's posteriors.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from orchestrator.train.device import Device
+from orchestrator.runtime.path_sums import chain_gradient, sum_paths
 from orchestrator.train.forward_backward import Denominator, Numerators
 from orchestrator.train.minibatch import Minibatch
 
@@ -19,23 +19,21 @@ _LARGEST_SCORE = 30.0
 
 
 @dataclass(frozen=True)
-class Supervision:
-    numerators: Numerators
+class ChainMinibatch(Minibatch):
+    """Its own tensors are those of `Numerators`. Their states vary, and the arcs of a state."""
+
+    pdfs: Tensor
+    state_weights: Tensor
+    neighbours: Tensor
+    arc_weights: Tensor
     denominator: Denominator
     l2_regularize: float
     xent_regularize: float
 
-    def __getitem__(self, rows: slice) -> Self:
-        return replace(self, numerators=self.numerators[rows])
-
-
-@dataclass(frozen=True)
-class ChainMinibatch(Minibatch):
-    supervision: Supervision
-
-    def to(self, device: Device) -> Self:
-        moved = replace(self.supervision, numerators=self.supervision.numerators.to(device))
-        return replace(super().to(device), supervision=moved)
+    def numerators(self, utterances: int) -> Numerators:
+        return Numerators(self.pdfs, self.state_weights, self.neighbours, self.arc_weights).trimmed(
+            utterances
+        )
 
 
 def chain_scores(logits: Tensor, xent_weight: float = 0.0) -> Tensor:
@@ -54,27 +52,54 @@ def lfmmi(logits: Tensor, minibatch: Minibatch) -> Tensor:
 def chain_terms(logits: Tensor, minibatch: Minibatch) -> tuple[Tensor, Tensor]:
     """The log-probability of the transcripts, and the sum of the regularisers."""
     assert isinstance(minibatch, ChainMinibatch)
-    supervision = minibatch.supervision
-    logits = logits[:, : max(minibatch.output_counts)]
-    objective, posteriors = _LogProbability.apply(chain_scores(logits), minibatch)
+    counts = [count for count in minibatch.output_counts if count]
+    logits, lengths = logits[: len(counts), : max(counts)], minibatch.output_frames[: len(counts)]
+    objective, posteriors = _LogProbability.apply(chain_scores(logits), lengths, minibatch)
     chain, xent = logits.chunk(2, 2)
-    spoken = torch.arange(logits.shape[1], device=logits.device) < minibatch.output_frames[:, None]
-    regularisers = -0.5 * supervision.l2_regularize * (chain.square().sum(2) * spoken).sum()
-    if supervision.xent_regularize:
-        regularisers = regularisers + supervision.xent_regularize * (posteriors * xent.log_softmax(2)).sum()
+    spoken = torch.arange(logits.shape[1], device=logits.device) < lengths[:, None]
+    regularisers = -0.5 * minibatch.l2_regularize * (chain.square().sum(2) * spoken).sum()
+    if minibatch.xent_regularize:
+        regularisers = regularisers + minibatch.xent_regularize * (posteriors * xent.log_softmax(2)).sum()
     return objective, regularisers
 
 
 class _LogProbability(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, scores: Tensor, minibatch: ChainMinibatch) -> tuple[Tensor, Tensor]:
-        graphs, lengths = minibatch.supervision, minibatch.output_frames
-        said, posteriors = graphs.numerators.sum_paths(scores, lengths)
-        anything, rivals = graphs.denominator.sum_paths(scores, lengths, minibatch.output_counts)
+    def forward(
+        context: Any, scores: Tensor, lengths: Tensor, minibatch: ChainMinibatch
+    ) -> tuple[Tensor, Tensor]:
+        said, posteriors = minibatch.numerators(len(scores)).sum_paths(scores, lengths)
+        anything, rivals = minibatch.denominator.sum_paths(scores, lengths, minibatch.output_counts)
         context.save_for_backward(posteriors - rivals)
         context.mark_non_differentiable(posteriors)
         return (said - anything).sum(), posteriors
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.saved_tensors[0], None
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.saved_tensors[0], None, None
+
+
+def kernel_lfmmi(logits: Tensor, minibatch: Minibatch) -> Tensor:
+    """`lfmmi` in five launches, its gradient included."""
+    objective: Tensor = _KernelObjective.apply(logits, minibatch)
+    return objective
+
+
+class _KernelObjective(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: Tensor, minibatch: ChainMinibatch) -> Tensor:
+        lengths, graphs = (
+            minibatch.output_frames,
+            (minibatch.numerators(len(logits)), minibatch.denominator.packed),
+        )
+        log_sums: Tensor
+        log_sums, posteriors = sum_paths(
+            logits, lengths, *map(list, graphs), logits.shape[2] // 2, _LARGEST_SCORE
+        )
+        context.save_for_backward(logits, posteriors, lengths)
+        context.regularisers = minibatch.l2_regularize, minibatch.xent_regularize
+        return log_sums.sum()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return chain_gradient(gradient, *context.saved_tensors, _LARGEST_SCORE, *context.regularisers), None
