@@ -16,11 +16,13 @@ from orchestrator.train.lane import Lane, load, to_host
 from orchestrator.train.lda import Lda
 from orchestrator.train.minibatch import collate
 from orchestrator.train.models import build_network, pnorm_weights
+from orchestrator.train.objectives.ce import ce
 from orchestrator.train.optimizers import build_optimizer
-from orchestrator.train.preconditioner import Preconditioner
+from orchestrator.train.preconditioner import Preconditioner, finish_minibatch, reestimate
 from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.step import run_steps
 from tests.kaldi.archives import read_matrices
+from tests.train.recording import capture
 
 OPTIONS = Options(
     objective="ce",
@@ -167,14 +169,17 @@ def test_steps_are_those_of_nnet_train_simple(an4, kaldi, tmp_path, rate, steps)
 
 
 def test_the_preconditioner_damps_the_strong_direction_and_keeps_the_norm():
-    random, preconditioner = torch.Generator().manual_seed(0), Preconditioner(4, 4.0, 2000.0, 4)
+    random = torch.Generator().manual_seed(0)
+    preconditioner = Preconditioner(200, 4, 4.0, 2000.0, torch.float32, torch.device("cpu"))
     strong = torch.nn.functional.normalize(torch.randn(200, generator=random), dim=0)
     # A first minibatch of zeros is what lower layers get under an output layer of zeros.
     for scale in [0] + [1] * 30:
         rows = scale * (
             torch.randn(64, 200, generator=random) + 50 * torch.randn(64, 1, generator=random) * strong
         )
-        result = preconditioner.apply(rows)[0] * preconditioner.finish_minibatch()
+        result, part = preconditioner.apply(rows, learns=True)
+        result *= finish_minibatch({preconditioner: [part]})
+        reestimate([preconditioner])
     torch.testing.assert_close(result.norm(), rows.norm(), rtol=1e-3, atol=0)
     assert (result @ strong).norm() < 0.2 * (rows @ strong).norm()
 
@@ -216,13 +221,81 @@ def test_a_split_minibatch_takes_nearly_the_same_steps():
 
 @pytest.mark.parametrize("precision", DTYPES)
 def test_only_the_eigenproblem_reads_from_the_device(precision, monkeypatch):
-    estimates = []
-    monkeypatch.setattr(Preconditioner, "_learn", lambda *_: estimates.append(1))
+    waits = []
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda own: waits.append(1) or torch.full(own.shape, torch.nan))
     network = network_of(*new_model(ivector_dim=3, mix_up=800))
     objective = train(
         network, [examples(network, 4, width=2)] * 14, device="meta", splits=2, precision=precision
     )
-    assert objective.is_meta and len(estimates) == 8 * (3 + 10 + 1)
+    assert objective.is_meta and len(waits) == 8 * 3 + 10 + 1
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "parts"), [("natural", "fp32", 1), ("natural", "bf16", 2), ("sgd", "fp32", 1)]
+)
+def test_replayed_steps_have_the_bits_of_eager_ones_from_job_to_job(name, precision, parts):
+    def train_jobs(replayed):
+        network, device, graphs = network_of(*new_model(ivector_dim=3, mix_up=800)), Device("cpu"), {}
+        optimizer = build_optimizer(network, {"optimizer": name}, job_settings(OPTIONS))
+        minibatch = chunk_minibatch(*examples(network, 8, width=2), device)
+        frames, total = torch.zeros(()), torch.zeros(())
+
+        def launch():
+            for part in minibatch.split(parts):
+                with device.autocast(precision):
+                    logits = network(part.features, part.output_frames)
+                optimizer.backward(objective := ce(logits, part), frames)
+                total.add_(objective.detach())
+            optimizer.step()
+
+        # The second rate meets the cap, which goes by the frames.
+        for before, rate in ((0, 0.001), (50, 0.05)):
+            optimizer.start_job(before, rate, 0.0, DTYPES[precision])
+            for step in range(14):
+                features, labels = examples(network, 8, width=2, seed=before + step)
+                minibatch.features.copy_(torch.from_numpy(features))
+                minibatch.labels.copy_(torch.from_numpy(labels))
+                frames.fill_(16 - step % 2)
+                variant = optimizer.begin_step()
+                if variant is None or not replayed:
+                    launch()
+                else:
+                    graphs[variant] = graphs.get(variant) or capture(launch)
+                    graphs[variant]()
+                optimizer.end_step()
+        assert len(graphs) == replayed * (2 if name == "natural" else 1) and optimizer.steps == 64
+        return network.state_dict(), total
+
+    torch.testing.assert_close(train_jobs(replayed=True), train_jobs(replayed=False), atol=0, rtol=0)
+
+
+def test_a_backward_pass_that_fails_leaves_nothing_in_the_step():
+    def weights(failing):
+        network = network_of(*new_model())
+        optimizer = build_optimizer(network, {"optimizer": "sgd"}, job_settings(OPTIONS))
+        optimizer.start_job(0, 0.01, 0.0, torch.float32)
+        minibatch = chunk_minibatch(*examples(network, 8), Device("cpu"))
+        optimizer.begin_step()
+        if failing:
+            with (
+                network.layers[1].register_full_backward_hook(lambda *_: 1 / 0),
+                pytest.raises(ZeroDivisionError),
+            ):
+                optimizer.backward(ce(network(minibatch.features, None), minibatch), 8)
+        optimizer.backward(ce(network(minibatch.features, None), minibatch), 8)
+        optimizer.step()
+        return network.state_dict()
+
+    torch.testing.assert_close(weights(failing=True), weights(failing=False), atol=0, rtol=0)
+
+
+def test_decoding_between_jobs_frees_no_index_that_a_graph_reads():
+    network = network_of(*new_model())
+    picks = network._picks_for(7, torch.device("cpu"))
+    for frames in (5, 30):
+        logits_of(network, [np.zeros((frames, 10), np.float32)])
+    assert network.train()._picks_for(7, torch.device("cpu")) is picks
+    assert len(network._picks) == 2
 
 
 def test_the_lda_is_kaldis(an4, kaldi, tmp_path):

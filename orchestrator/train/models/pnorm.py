@@ -35,7 +35,7 @@ class Pnorm(Network):
         self.margins = -times[0][0], times[0][-1]
         self._ivector_dim = description["ivector_dim"]
         self._training_stride: int = description.get("label_stride", 1)
-        self._picks: tuple[tuple[int, int], list[Tensor]] = (0, 0), []
+        self._picks: dict[tuple[int, bool], list[Tensor]] = {}
 
         dim = description["lda_dim"]
         self.lda = Affine(pnorm_weights.spliced_dim(description), dim).requires_grad_(False)
@@ -98,8 +98,8 @@ class Pnorm(Network):
 
     def _picks_for(self, span: int, device: torch.device) -> list[Tensor]:
         """For each splice, the places in its input that it reads."""
-        stride = self.label_stride
-        if self._picks[0] != (span, stride):
+        stride, key = self.label_stride, (span, self.training)
+        if key not in self._picks:
             times = needed_times(self._splices, -(-span // stride), stride)
             times[0] = list(range(times[0][0], times[0][-1] + 1))
             places = (
@@ -107,8 +107,9 @@ class Pnorm(Network):
                 for below, above, offsets in zip(times, times[1:], self._splices, strict=False)
             )
             picks = [torch.from_numpy(each).to(device, non_blocking=True) for each in places]
-            self._picks = (span, stride), picks
-        return self._picks[1]
+            # Those of training stay, as a CUDA graph may read them.
+            self._picks = {old: kept for old, kept in self._picks.items() if old[1]} | {key: picks}
+        return self._picks[key]
 
 
 class _Layer(Affine):
