@@ -10,9 +10,31 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from tests.needs import data_folder, kaldi_path, require
 from tests.workflow.kaldi_project import KaldiProject
 from tests.workflow.project import Project, cleaning_up
+from tests.workflow.real_gpu import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU host lacks packages that the other tests import."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def share_a_held_card(request):
+    """Inside `korch run --gpu 1` the card is ours, so its tests need not take turns."""
+    if request.node.get_closest_marker("gpu") and "KORCH_HELD_GPUS" in os.environ:
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setenv("KORCH_LOCK_DIR", str(request.getfixturevalue("tmp_path") / "gpu-locks"))
+        patch.setenv("KORCH_IGNORE_OTHER_PROGRAMS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,8 @@ import torch
 from orchestrator.train.device import Device
 from orchestrator.train.models import build_network
 from tests.chain import test_tdnnf
+from tests.slots.processes import KORCH
 from tests.train import test_pnorm, test_step
-from tests.workflow.real_gpu import why_no_gpu
 
 STEPS = 5
 
@@ -37,10 +37,8 @@ def compare_with_the_cpu(device):
 @pytest.mark.gpu
 def test_steps_on_a_card_are_those_on_the_cpu(tmp_path):
     """In a process of its own, which holds the card's lock and leaves no context behind."""
-    if reason := why_no_gpu():
-        pytest.skip(reason)
-    log, korch = tmp_path / "log", Path(sys.executable).with_name("korch")
-    command = [korch, "run", "--gpu", "1", log, sys.executable, "-m", "tests.train.test_real_gpu", "cuda"]
+    log = tmp_path / "steps.log"
+    command = [*KORCH, "run", "--gpu", "1", log, sys.executable, "-m", "tests.train.test_real_gpu", "cuda"]
     assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0, log.read_text()
 
 

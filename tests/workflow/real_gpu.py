@@ -1,5 +1,6 @@
 """Runs of the digits recipe on this host's real GPUs, for the GPU tests and the GPU benchmark."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from tests.workflow.project import Project
 HEAVY = {"hidden_dim": 512, "minibatch_size": 256, "samples_per_iter": 100_000, "num_epochs": 6}
 
 
+@functools.cache
 def why_no_gpu():
     """Asked in another process, since starting CUDA in this one would take a card in exclusive mode."""
     ask = "import sys, torch; sys.exit(not torch.cuda.is_available())"

@@ -3,19 +3,13 @@ from itertools import pairwise
 import pytest
 
 from tests.workflow.project import cleaning_up
-from tests.workflow.real_gpu import digits_on_gpu, take_turns, train_short_of_memory, why_no_gpu
+from tests.workflow.real_gpu import digits_on_gpu, take_turns, train_short_of_memory
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def gpu():
-    if reason := why_no_gpu():
-        pytest.skip(reason)
-
-
 @pytest.fixture
-def digits(gpu, tmp_path):
+def digits(tmp_path):
     with cleaning_up(digits_on_gpu(tmp_path / "project")) as project:
         yield project
 
