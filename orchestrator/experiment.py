@@ -94,6 +94,10 @@ class Experiment:
         return self.root / "evaluations.jsonl"
 
     @property
+    def evaluator_ledger(self) -> Path:
+        return self.logs / "evaluator.jsonl"
+
+    @property
     def best(self) -> Path:
         return self.root / "best.safetensors"
 

@@ -32,11 +32,12 @@ def _line(record: Mapping[str, Any]) -> str:
     return json.dumps({**record, "format_version": FORMAT_VERSION}) + "\n"
 
 
-def read_records(path: Path) -> Iterator[dict[str, Any]]:
+def read_records(path: Path, first_byte: int = 0) -> Iterator[dict[str, Any]]:
     """Lines that a crash has garbled are passed over: their jobs count as not run."""
     if not path.exists():
         return
     with path.open("rb") as stream:
+        stream.seek(first_byte)
         for line in stream:
             try:
                 record = _parse(line)

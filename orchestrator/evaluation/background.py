@@ -1,16 +1,18 @@
 """The training loop's side: hands checkpoints to a spare worker, and takes what is ready. It never waits."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.console import say, warn
 from orchestrator.errors import KorchError, explain
+from orchestrator.evaluation.budget import OBJECTIVE, OVERHEAD, WER, Budget
 from orchestrator.evaluation.history import History, describe
 from orchestrator.experiment import DEV, Experiment
 from orchestrator.options import Options
+from orchestrator.schedule import Iteration
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.train.settings import job_settings
 from orchestrator.train.shelf import Shelf
@@ -22,12 +24,21 @@ class BackgroundEvaluator:
     """A context manager, and the `Watcher` of a `Trainer`."""
 
     def __init__(
-        self, experiment: Experiment, options: Options, command: Sequence[str], conditions: str
+        self,
+        experiment: Experiment,
+        options: Options,
+        schedule: Sequence[Iteration],
+        command: Sequence[str],
+        conditions: str,
     ) -> None:
         """`command` starts a worker. `conditions` digests what a WER depends on beside the checkpoint."""
         self._experiment, self._options = experiment, options
         self._command, self._conditions = command, conditions
         self._history, self._shelf = History(experiment), Shelf(experiment.models)
+        self._budget = Budget(experiment, options, schedule)
+        self._iteration = self._end = 0
+        self._charged = 0.0
+        """Of the present worker's CPU seconds."""
         self._worker: SpareWorker | None = None
         self._running: int | None = None
         self._waiting: int | None = None
@@ -40,23 +51,27 @@ class BackgroundEvaluator:
     def __exit__(self, failure: object, *_: object) -> None:
         self._collect()
         if self._running and not self._history.records and not failure:
-            say("no background WER was ready in time; it uses only cores that the training leaves idle")
+            say("the training was over before a checkpoint had been measured on the dev set")
         self._dismiss()
 
     def resume(self, iteration: int, end: int) -> None:
         self._dismiss()
+        self._iteration, self._end = iteration, end
         with self._surviving():
             self._history.rewind(iteration)
             if iteration < end and self._is_on():
+                self._budget.resume(iteration)
                 # What an earlier block or run did not get to.
                 latest = max((each["iteration"] for each in self._history.records), default=0)
                 self._waiting = max(
                     (k for k in self._shelf.kept() if k > latest and self._is_due(k)), default=None
                 )
-                self._hire()
+                if self._budget.affords_start():
+                    self._hire()
                 self._advance()
 
     def offer(self, iteration: int) -> set[int]:
+        self._iteration = iteration
         self._collect()
         if self._is_due(iteration):
             self._waiting = iteration
@@ -66,11 +81,11 @@ class BackgroundEvaluator:
         return {each for each in (self._running, self._waiting, best["iteration"] if best else None) if each}
 
     def stopped_at(self) -> int | None:
-        return self._history.stopped_at(self._options.early_stopping)
+        return self._history.stopped_at(self._options)
 
     def latest(self) -> str:
         """For the progress display."""
-        return "".join(map(describe, self._history.comparable()[-1:]))
+        return describe(self._history.comparable())
 
     def _is_on(self) -> bool:
         wanted = self._options.wer_every > 0 and self.stopped_at() is None
@@ -83,26 +98,39 @@ class BackgroundEvaluator:
         if self._worker is None:
             log = self._experiment.logs / "evaluator.log"
             self._worker = SpareWorker(self._command, log, self._options.hang_timeout)
+            self._charged = 0.0
         return self._worker
 
     def _dismiss(self) -> None:
         if self._worker:
+            with suppress(OSError):
+                self._charge(self._worker, {})
             self._worker.close()
         self._worker = self._running = None
 
     def _advance(self) -> None:
-        if self._running is None and self._waiting and self._is_on():
+        if self._running or not self._waiting or not self._is_on():
+            return
+        grant = self._budget.grant()
+        if grant and (self._worker or (self._iteration < self._end and self._budget.affords_start())):
             iteration, self._waiting = self._waiting, None
             self._running, self._start = iteration, time.time()
-            self._hire().begin(self._payload(iteration), self._log(iteration))
+            self._hire().begin(self._payload(iteration, grant), self._log(iteration))
 
     def _collect(self) -> None:
         with self._surviving():
             if self._worker and self._running and (result := self._worker.result()):
+                self._charge(self._worker, result.pop("cpu_seconds"))
                 self._history.add({"iteration": self._running, "conditions": self._conditions, **result})
                 self._running, self._failures = None, 0
 
-    def _payload(self, iteration: int) -> dict[str, Any]:
+    def _charge(self, worker: SpareWorker, measuring: Mapping[str, float]) -> None:
+        """All else that it has used since the last charge is overhead: its start, or work that was lost."""
+        overhead = max(0.0, worker.cpu_seconds() - self._charged - sum(measuring.values()))
+        self._charged += overhead + sum(measuring.values())
+        self._budget.charge(self._iteration, {**measuring, OVERHEAD: overhead})
+
+    def _payload(self, iteration: int, grant: Mapping[str, float]) -> dict[str, Any]:
         experiment, options = self._experiment, self._options
         return {
             "task": "evaluate",
@@ -112,9 +140,17 @@ class BackgroundEvaluator:
             "text": str(experiment.data(DEV) / "text"),
             "graph": str(experiment.graph),
             "options": options.model_dump(mode="json"),
-            "most_utterances": options.wer_utterances,
+            "grant": grant,
+            "sample": self._sample(),
             **job_settings(options),
         }
+
+    def _sample(self) -> dict[str, int]:
+        """That of the measurements so far, so that all compare. A record that names none was not limited."""
+        records = self._history.comparable()
+        if not records or records[-1]["conditions"] != self._conditions:
+            return {}
+        return dict(records[-1].get("sample", dict.fromkeys((OBJECTIVE, WER), self._options.wer_utterances)))
 
     def _log(self, iteration: int) -> Path:
         return self._experiment.logs / f"evaluate.{iteration}.log"

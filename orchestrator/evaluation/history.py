@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.experiment import Experiment
+from orchestrator.options import Options
 from orchestrator.records import append_record, drop_torn_line, read_records, write_records
+from orchestrator.slots.wording import counted
 from orchestrator.train.shelf import Shelf
 
 Record = dict[str, Any]
@@ -41,13 +43,20 @@ class History:
         ranked = _ranked(self.comparable())
         return next((each for each in ranked if self._shelf.model(each["iteration"]).exists()), None)
 
-    def stopped_at(self, patience: int) -> int | None:
-        """The checkpoint that early stopping settles on, once `patience` iterations have not bettered it."""
-        if not patience or (kept := self.best_kept()) is None:
+    def stopped_at(self, options: Options) -> int | None:
+        """The checkpoint that early stopping settles on, once so many iterations have not bettered it."""
+        if not options.early_stopping or (kept := self.best_kept()) is None:
             return None
         records = self.comparable()
-        waited = records[-1]["iteration"] - _ranked(records)[0]["iteration"]
-        return kept["iteration"] if waited >= patience else None
+        judged = with_wer(records) if options.decodes else records
+        if not judged:
+            return None
+        waited = judged[-1]["iteration"] - _ranked(judged)[0]["iteration"]
+        sample = judged[-1].get("sample", {})
+        if "wer" in sample and sample["wer"] < min(sample["of"], options.wer_utterances):
+            # The few words that the budget allows can fail to show progress by chance.
+            waited = min(waited, records[-1]["iteration"] - min(records, key=_loss)["iteration"])
+        return kept["iteration"] if waited >= options.early_stopping else None
 
     def _link_best(self) -> None:
         link, best = self._experiment.best, self.best_kept()
@@ -58,15 +67,37 @@ class History:
                 link.symlink_to(target)
 
 
-def describe(record: Record) -> str:
-    objective = math.nan if record["objective"] is None else record["objective"]
-    wer = "" if record["wer"] is None else f", WER {record['wer']:.2f}%"
-    return f"dev {objective:.4f}{wer} after {record['iteration']}"
+def with_wer(records: Sequence[Record]) -> list[Record]:
+    return [each for each in records if each["wer"] is not None]
 
 
-def _ranked(records: Iterable[Record]) -> list[Record]:
-    """The objective settles ties, as when no word is right yet, and is all there is without a graph."""
-    return sorted(
-        records,
-        key=lambda each: (each["errors"] or 0, math.inf if each["objective"] is None else -each["objective"]),
-    )
+def basis(record: Record, figure: str) -> str:
+    """What its "objective" or "wer" was measured on. Empty for the whole dev set and the run's own search."""
+    sample, parts = record.get("sample", {}), []
+    if figure in sample and sample[figure] < sample["of"]:
+        parts.append(f"a sample of {counted(sample[figure], 'utterance')}")
+    if figure == "wer" and "max_active" in sample:
+        parts.append("a narrow search")
+    return " and ".join(parts)
+
+
+def describe(records: Sequence[Record]) -> str:
+    """The latest figures."""
+    if not records:
+        return ""
+    latest, scored = records[-1], with_wer(records)[-1:]
+    objective = math.nan if latest["objective"] is None else latest["objective"]
+    sampled = basis(latest, "objective") or any(basis(each, "wer") for each in scored)
+    text = f"dev {'sample ' if sampled else ''}{objective:.4f}"
+    if scored != [latest]:
+        text += f" after {latest['iteration']}"
+    return text + "".join(f", WER {each['wer']:.2f}% after {each['iteration']}" for each in scored)
+
+
+def _ranked(records: Sequence[Record]) -> list[Record]:
+    """The objective settles ties, as when no word is right yet, and is all there is until a WER comes."""
+    return sorted(with_wer(records) or records, key=lambda each: (each["errors"] or 0, _loss(each)))
+
+
+def _loss(record: Record) -> float:
+    return math.inf if record["objective"] is None else -float(record["objective"])

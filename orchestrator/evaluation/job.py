@@ -1,9 +1,10 @@
-"""The worker's side: the dev objective and WER of one checkpoint."""
+"""The worker's side: the dev objective and WER of one checkpoint, each on its sample of the dev set."""
 
 import math
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +15,84 @@ from orchestrator.decode.scoring import format_wer, score
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import middle_of_grid
 from orchestrator.egs.pieces import evenly_spaced
+from orchestrator.evaluation.budget import OBJECTIVE, WER
+from orchestrator.features.store import FeatureSet
 from orchestrator.options import Options
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import validate
 from orchestrator.train.lane import Lane
 
+_FEWEST_UTTERANCES = 8
+# On Mini LibriSpeech, the search's time is about in proportion to this.
+_NARROW_MAX_ACTIVE = 1000
+
 
 def evaluate(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
+    """`grant` names what to measure. Where `sample` has no size for it yet, its seconds decide one."""
     start, options = time.time(), Options(**payload["options"])
-    objective = validate(lane, payload, context)["objective"]
-    errors = (
-        _count_errors(lane, payload, options, context) if options.decodes else {"wer": None, "errors": None}
-    )
+    grant, sample = payload["grant"], dict(payload["sample"])
+    sample["of"] = len(FeatureSet(Path(payload["features"]), "none"))
+    most = min(sample["of"], options.wer_utterances)
+    found: dict[str, Any] = {"wer": None, "errors": None}
+
+    def objective_of(utterances: int) -> float:
+        return float(validate(lane, {**payload, "most_utterances": utterances}, context)["objective"])
+
+    began = time.process_time()
+    if OBJECTIVE not in sample:
+        sample[OBJECTIVE] = _within(_affordable(objective_of, grant[OBJECTIVE], most), most)
+    objective = objective_of(sample[OBJECTIVE])
+    seconds = {OBJECTIVE: time.process_time() - began}
+
+    if WER in grant:
+        began = time.process_time()
+        errors_of = partial(_count_errors, lane, payload, options, context)
+        if WER not in sample:
+            narrow = min(options.max_active, _NARROW_MAX_ACTIVE)
+            count = _affordable(partial(errors_of, narrow), grant[WER], most)
+            sample[WER] = _within(count, most)
+            narrows = narrow < options.max_active and Search.of(options).kind != "greedy"
+            if narrows and count * narrow < most * options.max_active:
+                sample["max_active"] = narrow
+        found = errors_of(sample.get("max_active", options.max_active), sample[WER])
+        seconds[WER] = time.process_time() - began
     return {
         "objective": objective if math.isfinite(objective) else None,
-        **errors,
+        **found,
+        "sample": sample,
+        "cpu_seconds": seconds,
         "start": start,
         "end": time.time(),
     }
 
 
+def _affordable(measure: Callable[[int], object], seconds: float, most: int) -> float:
+    """How many utterances can be measured in so many CPU seconds."""
+    measure(1)  # which loads what later ones find ready
+    began, tried = time.process_time(), min(most, _FEWEST_UTTERANCES // 2)
+    measure(tried)
+    return tried * seconds / max(time.process_time() - began, 1e-3)
+
+
+def _within(count: float, most: int) -> int:
+    return int(min(max(count, _FEWEST_UTTERANCES), most))
+
+
 def _count_errors(
-    lane: Lane, payload: Mapping[str, Any], options: Options, context: JobContext
+    lane: Lane,
+    payload: Mapping[str, Any],
+    options: Options,
+    context: JobContext,
+    max_active: int,
+    utterances: int,
 ) -> dict[str, Any]:
     network, description = lane.trained_network(payload["model"])
     features = lane.features(payload["features"], description)
     text = lane.keep("text", payload["text"], lambda: read_table(Path(payload["text"]), str.split))
-    searcher = lane.keep(
-        "searcher", payload["graph"], lambda: Search.of(options).open(Path(payload["graph"]))
-    )
+    search = replace(Search.of(options), max_active=max_active)
+    searcher = lane.keep("searcher", (payload["graph"], search), lambda: search.open(Path(payload["graph"])))
     weights = middle_of_grid(options)
-    rows = evenly_spaced(len(features), payload["most_utterances"])
+    rows = evenly_spaced(len(features), utterances)
     requests = [rows[chosen] for chosen in minibatches(features.frames[rows])]
     hypotheses = {}
     for row, matrix in run_network(lane, network, features.__getitem__, requests, context):

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from orchestrator.evaluation.history import basis, with_wer
 from orchestrator.experiment import DEV, Experiment
 from orchestrator.files import write_text
 from orchestrator.monitor.accounts import Record
 from orchestrator.monitor.charts import Series, chart
 from orchestrator.monitor.markup import Html, join, table, tag
 from orchestrator.monitor.status import Standing, Status
-from orchestrator.monitor.terminal import format_wer, headline, slot_rows
+from orchestrator.monitor.terminal import format_basis, format_wer, headline, slot_rows
 from orchestrator.monitor.timeline import close_ups, overview
 from orchestrator.monitor.usage import CAUSES, LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import HEALTHY, UNKNOWN
@@ -88,7 +89,7 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
     for name in _sets(status):
         yield format_wer(status.scores[name]["wer"]), f"WER of {name}"
     if not status.scores and (best := status.best_evaluation):
-        yield format_wer(best["wer"]), "best dev WER so far"
+        yield format_wer(best["wer"]), "best dev WER so far" + format_basis(best, "wer")
     if status.schedule:
         done, planned = status.iteration, len(status.schedule)
         count = f"{done:,}" if done == planned else f"{done:,} / {planned:,}"
@@ -155,18 +156,30 @@ def _training(status: Status) -> Html:
         chart("Jobs", planned("jobs"), count, least_step=1),
         chart("Learning rate", planned("learning_rate"), count),
     ]
+    # Thinned apart, or the rare WERs would be lost among the objectives.
+    listed = {
+        each["iteration"]: each
+        for kind in (evaluations, with_wer(evaluations))
+        for each in kind[:: -max(1, len(kind) // _MOST_ROWS)]
+    }
     checkpoints = [
         (
             each["iteration"],
             *("" if each[name] is None else f"{each[name]:.4g}" for name in ("wer", "objective")),
         )
-        for each in reversed(evaluations[:: -max(1, len(evaluations) // _MOST_ROWS)])
+        for _, each in sorted(listed.items())
     ]
     listing = table(("iterations", "WER", "objective"), checkpoints)
+    notes = [
+        f"The dev {name} is from {found}. "
+        for name, figure in (("objective", "objective"), ("WER", "wer"))
+        if evaluations and (found := basis(evaluations[-1], figure))
+    ]
     return tag(
         "section",
         tag("h2", "Training, by iteration"),
         tag("div.charts", *charts),
+        tag("p.note", *notes) if notes else None,
         tag("details", tag("summary", "Checkpoints on the dev set"), listing) if checkpoints else None,
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from orchestrator.evaluation.history import History
+from orchestrator.evaluation.history import History, with_wer
 from orchestrator.experiment import Experiment
 from orchestrator.files import read_record_or_empty
 from orchestrator.monitor.accounts import Record, read_accounts, since_resuming
@@ -130,12 +130,17 @@ class Status:
     @property
     def best_evaluation(self) -> Record | None:
         """The objective settles ties, as it does for `best.safetensors`."""
-        measured = [each for each in self.evaluations if each["wer"] is not None]
-        return min(measured, key=_rank, default=None)
+        return min(with_wer(self.evaluations), key=_rank, default=None)
+
+    @property
+    def latest_wer(self) -> Record | None:
+        """The objective is measured more often."""
+        return next(reversed(with_wer(self.evaluations)), None)
 
     def as_json(self) -> dict[str, Any]:
         def brief(evaluation: Record | None) -> Record | None:
-            return evaluation and {name: evaluation[name] for name in ("iteration", "wer", "objective")}
+            names = ("iteration", "wer", "objective", "sample")
+            return evaluation and {name: evaluation.get(name) for name in names}
 
         return {
             "format_version": FORMAT_VERSION,
@@ -146,6 +151,7 @@ class Status:
             "seconds_left": self.seconds_left,
             "objective": self.objective,
             "dev": brief(self.evaluations[-1] if self.evaluations else None),
+            "dev_wer": brief(self.latest_wer),
             "best_dev": brief(self.best_evaluation),
             "wer": {name: fields["wer"] for name, fields in self.scores.items()},
             "wall_seconds": self.usage.wall_seconds,

@@ -6,6 +6,7 @@ from textwrap import fill
 from typing import Any
 
 from orchestrator.console import format_table
+from orchestrator.evaluation.history import Record, basis
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import CAUSES, LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import SUMMARIES
@@ -53,18 +54,14 @@ def _progress(status: Status) -> Iterator[list[str]]:
         yield ["iterations", text + ("; stopped early" if status.stopped_early else "")]
     if status.objective is not None:
         yield ["training objective", f"{status.objective:.4f}"]
-    if status.evaluations:
-        latest, best = status.evaluations[-1], status.best_evaluation
-        if latest["objective"] is not None:
-            yield [
-                "dev objective",
-                f"{latest['objective']:.4f} after {counted(latest['iteration'], 'iteration')}",
-            ]
-        if best:
-            text = f"{format_wer(latest['wer'])} after {counted(latest['iteration'], 'iteration')}"
-            if best["wer"] != latest["wer"]:
-                text += f"; best {format_wer(best['wer'])} after {best['iteration']:,}"
-            yield ["dev WER", text]
+    if status.evaluations and (latest := status.evaluations[-1])["objective"] is not None:
+        text = f"{latest['objective']:.4f} after {counted(latest['iteration'], 'iteration')}"
+        yield ["dev objective", text + format_basis(latest, "objective")]
+    if (scored := status.latest_wer) and (best := status.best_evaluation):
+        text = f"{format_wer(scored['wer'])} after {counted(scored['iteration'], 'iteration')}"
+        if best["wer"] != scored["wer"]:
+            text += f"; best {format_wer(best['wer'])} after {best['iteration']:,}"
+        yield ["dev WER", text + format_basis(scored, "wer")]
     for name, fields in status.scores.items():
         counts = f"[ {fields['errors']} / {fields['words']} ]"
         yield [f"final WER of {name}", f"{format_wer(fields['wer'])} {counts}"]
@@ -74,6 +71,11 @@ def _progress(status: Status) -> Iterator[list[str]]:
 
 def format_wer(wer: float | None) -> str:
     return "-" if wer is None else f"{wer:.2f}%"
+
+
+def format_basis(evaluation: Record | None, figure: str) -> str:
+    """To follow a dev figure."""
+    return f" (from {found})" if evaluation and (found := basis(evaluation, figure)) else ""
 
 
 def _shares(status: Status) -> str:
@@ -130,7 +132,10 @@ def _summary(status: Status, sets: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield "state", headline(status)
     yield "iterations", f"{status.iteration:,} of {len(status.schedule):,}" if status.schedule else "-"
     yield "training objective", "-" if status.objective is None else f"{status.objective:.4f}"
-    yield "best dev WER", format_wer(best["wer"] if best else None)
+    yield (
+        "best dev WER",
+        format_wer(best["wer"] if best else None) + (" (sample)" if best and basis(best, "wer") else ""),
+    )
     for name in sets:
         yield f"final WER of {name}", format_wer(status.scores.get(name, {}).get("wer"))
     spent = f"{format_duration(usage.wall_seconds)} on {counted(len(usage.slots), 'slot')}"

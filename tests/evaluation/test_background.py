@@ -4,12 +4,16 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import KorchError
-from orchestrator.options import check_options
-from orchestrator.records import read_records
+from orchestrator.evaluation.history import History
+from orchestrator.experiment import Experiment
+from orchestrator.monitor.terminal import describe
+from orchestrator.options import Options, check_options
+from orchestrator.records import read_records, write_records
 from orchestrator.train.checkpoint import read_model, weights_of
 from orchestrator.train.shelf import Shelf
+from orchestrator.workflow.standing import look_at
 from tests.waiting import wait_until
-from tests.workflow.in_process import OwnSpareWorker
+from tests.workflow.in_process import AmpleBudget, OwnSpareWorker
 
 
 def evaluations(project):
@@ -33,7 +37,7 @@ def scripted(errors):
             found = errors.get(int(Path(self._job.payload["model"]).stem), 50)
             if found is None:
                 raise KorchError("its process died")
-            return {"errors": found, "wer": float(found), "objective": -1.0}
+            return {"errors": found, "wer": float(found), "objective": -1.0, "cpu_seconds": {}}
 
     return Scripted
 
@@ -56,6 +60,66 @@ def test_a_checkpoint_gets_the_wer_that_decoding_gives_it(project, reference, ca
     assert f"dev objective {last['objective']:.4f}" in capsys.readouterr().err
 
 
+def on_a_budget(*grants):
+    """A real worker that is granted these in turn."""
+    left = list(grants)
+
+    class Scant(AmpleBudget):
+        def grant(self):
+            return left.pop(0) if left else {}
+
+    return type("Frugal", (OwnSpareWorker,), {"budget": Scant})
+
+
+def test_the_first_samples_hold_for_the_whole_run_and_are_called_samples(project, capsys, monkeypatch):
+    monkeypatch.setattr("orchestrator.evaluation.job._FEWEST_UTTERANCES", 2)
+    worker = on_a_budget(
+        {"objective": 0}, {"objective": 9e9, "wer": 0}, {"objective": 9e9, "wer": 9e9}, {"objective": 9e9}
+    )
+    project.run_here(worker, wer_every=3, num_blocks=2)
+    records = evaluations(project)
+    assert [each.get("sentences") for each in records] == [None, 2, 2, None]
+    assert {each["sample"]["objective"] for each in records} == {2} and best(project) in (6, 9)
+    assert "(dev sample " in capsys.readouterr().err
+    basis = "from a sample of 2 utterances and a narrow search"
+    status = look_at(project.exp)
+    assert basis in describe(status) and basis in (project.exp / "report.html").read_text()
+    assert [status.as_json()[key]["iteration"] for key in ("dev", "dev_wer")] == [12, 9]
+
+
+def test_a_history_from_before_the_budget_goes_on_with_the_whole_dev_set(project):
+    project.run_here(wer_every=3, exit_stage=3)
+    (old,) = evaluations(project)
+    del old["sample"]
+    write_records(project.exp / "evaluations.jsonl", [old])
+    project.run_here(on_a_budget({"objective": 0, "wer": 0}), wer_every=3, exit_stage=6)
+    assert [each["words"] for each in evaluations(project)] == [old["words"]] * 2
+    assert "sample" not in describe(look_at(project.exp))
+
+
+@pytest.mark.parametrize(
+    ("errors", "objectives", "utterances", "stop"),
+    [
+        ([None, None, None], [-1, -2, -3], 10, None),
+        ([5, None, None], [-1, -2, -3], 10, None),
+        ([5, None, 6], [-1, -2, -3], 10, 1),
+        ([5, None, 6], [-3, -2, -1], 10, None),
+        ([5, None, 6], [-3, -2, -1], 100, 1),
+    ],
+)
+def test_early_stopping_needs_a_wer_and_on_a_small_sample_the_objective_too(
+    tmp_path, errors, objectives, utterances, stop
+):
+    experiment = Experiment(tmp_path)
+    experiment.models.mkdir()
+    history, sample = History(experiment), {"of": 100, "objective": 10, "wer": utterances}
+    for iteration, (count, objective) in enumerate(zip(errors, objectives, strict=True), 1):
+        Shelf(experiment.models).model(iteration).touch()
+        figures = {"errors": count, "wer": count, "objective": objective}
+        history.add({"iteration": iteration, "conditions": "", "sample": sample, **figures})
+    assert history.stopped_at(Options(early_stopping=2)) == stop
+
+
 def test_a_slow_evaluator_skips_to_the_newest_and_keeps_its_checkpoint(project, capsys):
     class Slow(OwnSpareWorker):
         polls = 4
@@ -70,7 +134,9 @@ def test_a_block_ends_without_the_wer_that_is_not_ready(project, capsys):
         polls = 1000
 
     project.run_here(Starved, wer_every=1, exit_stage=3)
-    assert not evaluations(project) and "no background WER was ready" in capsys.readouterr().err
+    assert (
+        not evaluations(project) and "over before a checkpoint had been measured" in capsys.readouterr().err
+    )
 
 
 def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project):

@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator.errors import KorchError
 from orchestrator.slots import spare
+from tests.monitor.paced_run import hogs
 from tests.slots.processes import TOY_WORKER, is_alive, words_in
 from tests.waiting import wait_until
 
@@ -16,7 +17,6 @@ OWNER = """
 import sys, time
 from pathlib import Path
 from orchestrator.slots import spare
-spare._put_last = lambda pid: None
 worker = spare.SpareWorker(sys.argv[1:], Path("worker.log"), 600)
 worker.begin({"touch": "pid", "seconds": 3600}, Path("job.log"))
 time.sleep(3600)
@@ -28,10 +28,7 @@ def hire(tmp_path, monkeypatch):
     monkeypatch.setenv("TOY_STATE", str(tmp_path))
     hired = []
 
-    def hire(*, idle=False, hang_timeout=600):
-        # Beside other tests there is no idle time to run in.
-        if not idle:
-            monkeypatch.setattr(spare, "_put_last", lambda pid: None)
+    def hire(hang_timeout=600):
         hired.append(spare.SpareWorker(TOY_WORKER, tmp_path / "worker.log", hang_timeout))
         return hired[-1]
 
@@ -40,10 +37,28 @@ def hire(tmp_path, monkeypatch):
         worker.close()
 
 
-def test_it_comes_last_for_the_cores_and_first_for_the_oom_killer(hire):
-    pid = hire(idle=True)._process.pid
-    assert os.sched_getscheduler(pid) == os.SCHED_IDLE and os.getpriority(os.PRIO_PROCESS, pid) == 19
+def test_it_comes_behind_the_slots_for_the_cores_and_first_for_the_oom_killer(hire):
+    pid = hire()._process.pid
+    assert os.getpriority(os.PRIO_PROCESS, pid) == min(19, os.getpriority(os.PRIO_PROCESS, 0) + 5)
     assert Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"
+
+
+def test_on_busy_cores_it_gets_time_from_each_in_turn(tmp_path):
+    allowed = os.sched_getaffinity(0)
+    cores, visited = sorted(allowed)[:2], set()
+    os.sched_setaffinity(0, cores)
+    worker = spare.SpareWorker(["sh", "-c", "while :; do :; done"], tmp_path / "worker.log", 600)
+
+    def has_been_on_each():
+        visited.add(tuple(os.sched_getaffinity(worker._process.pid)))
+        return visited >= {(core,) for core in cores}
+
+    try:
+        with hogs(cores):
+            wait_until(lambda: has_been_on_each() and worker.cpu_seconds() > 0.1)
+    finally:
+        worker.close()
+        os.sched_setaffinity(0, allowed)
 
 
 def test_it_sees_no_gpu_holds_no_lock_and_is_not_waited_for(hire, tmp_path, monkeypatch):

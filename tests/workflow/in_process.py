@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from unittest import mock
 
+from orchestrator.evaluation.budget import Budget
 from orchestrator.slots.pool import Job, Outcome
 from orchestrator.slots.worker import JobContext
 from orchestrator.workflow.actions import Actions
@@ -25,10 +26,19 @@ class OwnPool(AbstractContextManager):
             yield Outcome(index, self._handle(job.payload, JobContext()), 0, "cpu", "here", 0, 0, 1)
 
 
+class AmpleBudget(Budget):
+    def affords_start(self):
+        return True
+
+    def grant(self):
+        return dict.fromkeys(["objective", "wer"] if self._options.decodes else ["objective"], 1e9)
+
+
 class OwnSpareWorker:
     """Its result is ready at the `polls`-th look, and only then does it read the checkpoint."""
 
     polls = 1
+    budget = AmpleBudget
 
     def __init__(self, *_):
         self._pool = OwnPool()
@@ -39,6 +49,9 @@ class OwnSpareWorker:
     def result(self):
         self._looks += 1
         return next(self._pool.run([self._job])).result if self._looks >= self.polls else None
+
+    def cpu_seconds(self):
+        return 0.0
 
     def close(self):
         pass
@@ -55,6 +68,7 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     with (
         mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()),
         mock.patch("orchestrator.evaluation.background.SpareWorker", spare_worker),
+        mock.patch("orchestrator.evaluation.background.Budget", spare_worker.budget),
     ):
         for step in steps:
             actions = Actions(Orders.read(run.experiment), step.name, 1)

@@ -106,10 +106,11 @@ def install(faults):
 
 
 if "orchestrator.workflow.job" in sys.orig_argv and "evaluations" in os.environ["KORCH_TEST_FAULTS"]:
-    from orchestrator.slots import spare
+    from orchestrator.evaluation.budget import Budget
 
-    # Beside other tests there is no idle time to run in.
-    spare._put_last = lambda pid: None
+    # A job that awaits its model's evaluation earns the evaluator nothing meanwhile.
+    Budget.affords_start = lambda _: True
+    Budget.grant = lambda _: {"objective": 1e9, "wer": 1e9}
 
 
 def show_files_late(seconds):
