@@ -189,6 +189,10 @@ def _describe(slot: int, seconds: Mapping[str, float], jobs: Sequence[Record]) -
         span = max([job["end"] for job in jobs]) - min([job["start"] for job in jobs])
         if span and (at_once := round(sum([job["end"] - job["start"] for job in jobs]) / span, 1)) > 1:
             described["at_once"] = at_once
+        if jobs[-1]["device"] != "cpu" and all("fast_paths" in job for job in jobs):
+            described["fast_paths"] = sorted(set.intersection(*(set(job["fast_paths"]) for job in jobs)))
+            if None not in (computed := [job["device_seconds"] for job in jobs]):
+                described["device_seconds"] = round(sum(computed), 5)
     if gauges := [job["gauges"] for job in jobs if "gauges" in job]:
         described["gauges"] = combine_gauges(gauges)
     return described
