@@ -2,9 +2,9 @@
 
     .venv/bin/python -m benchmarks.features [REPEATS]
 
-Both read AN4's training audio and write an uncompressed archive, with Kaldi's mfcc_hires.conf. korch also
-takes checksums and CMVN statistics, and the start of its process is left out. Kaldi's dither is slow, so the
-ratio without any is given too.
+Both read AN4's training audio and write a compressed archive, with Kaldi's mfcc_hires.conf. Kaldi's goes
+through copy-feats, as in make_mfcc.sh. korch also takes checksums and CMVN statistics, and the start of its
+process is left out. Kaldi's dither is slow, so the ratio without any is given too.
 """
 
 import os
@@ -42,7 +42,8 @@ def compare(scratch: Path, repeats: int, dither: float) -> Comparison:
         return speech / (cpu_seconds() - start)
 
     def kaldi() -> float:
-        command = ["compute-mfcc-feats", f"--config={conf}", f"scp:{listing}", f"ark:{scratch}/kaldi.ark"]
+        archive = f"ark:| copy-feats --compress=true ark:- ark:{scratch}/kaldi.ark"
+        command = ["compute-mfcc-feats", f"--config={conf}", f"scp:{listing}", archive]
         return speech / measure(command, an4, env=environment).cpu_seconds
 
     samples = dict(zip(("korch", "Kaldi"), alternate(repeats, korch, kaldi), strict=True))

@@ -15,7 +15,7 @@ NO_LABEL = -1
 
 # A piece is drawn from utterances with about this many frames, which a job holds in memory.
 _POOL_FRAMES = 500_000
-# Its multiples, modulo 1, are as evenly spread as any number's.
+# Its multiples, modulo 1, are all different, and as evenly spread as any number's.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -59,7 +59,7 @@ def spread_evenly(egs: Egs, chunks: Array) -> Array:
     """
     examples, times = chunks.T
     by_label = np.argsort(egs.labels[egs.label_ends[examples] - egs.frames[examples] + times], kind="stable")
-    return chunks[by_label[np.argsort(np.arange(len(chunks)) * _GOLDEN_RATIO % 1, kind="stable")]]
+    return chunks[by_label[np.argsort(np.arange(len(chunks)) * _GOLDEN_RATIO % 1)]]
 
 
 def count_labels(frames: Array, chunks: Array, width: int, stride: int) -> int:
@@ -78,18 +78,18 @@ class FramePool:
     """The features of some examples, end to end, from which chunks are cut by indexing alone."""
 
     def __init__(
-        self, egs: Egs, examples: Array, features: FeatureSet, spread: Callable[..., Iterable[None]] = map
+        self, egs: Egs, examples: Array, features: FeatureSet, mapper: Callable[..., Iterable[None]] = map
     ) -> None:
-        """`spread` is `map`, or that of some threads."""
+        """`mapper` is `map`, or that of some threads."""
         self._egs = egs
         self._examples = examples
         ends = np.cumsum(egs.frames[examples], dtype=np.int64)
         self._starts = ends - egs.frames[examples]
         self._features = np.empty((ends[-1], features.dim), np.float32)
-        list(spread(features.read_into, egs.rows[examples].tolist(), np.split(self._features, ends[:-1])))
+        list(mapper(features.read_into, egs.rows[examples].tolist(), np.split(self._features, ends[:-1])))
 
     def cut(
-        self, chunks: Array, width: int, margins: tuple[int, int], stride: int = 1
+        self, chunks: Array, width: int, margins: tuple[int, int], stride: int = 1, out: Array | None = None
     ) -> tuple[Array, Array]:
         """Features [chunk, frame, dim], which repeat an utterance's ends, and labels [chunk, label]."""
         examples, left = chunks[:, :1], margins[0]
@@ -97,8 +97,8 @@ class FramePool:
         times = chunks[:, 1:] + np.arange(chunk_frames(width, stride, margins)) - left
         labelled = slice(left, left + (width - 1) * stride + 1, stride)
         inside = np.clip(times, 0, frames - 1)
-        features = self._features.take(
-            self._starts[np.searchsorted(self._examples, examples)] + inside, axis=0
-        )
+        places = self._starts[np.searchsorted(self._examples, examples)] + inside
+        # In its default mode, `take` would fill a buffer first.
+        features = self._features.take(places, axis=0, out=out, mode="clip")
         labels = self._egs.labels[self._egs.label_ends[examples] - frames + inside[:, labelled]]
         return features, np.where(times[:, labelled] < frames, labels.astype(np.int64), NO_LABEL)

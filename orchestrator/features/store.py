@@ -113,7 +113,7 @@ class FeatureSet:
         encoded = self._read_checked(position, archive, offset, size, checksum)
         decode_into(out, encoded, part, *(self._speaker_cmvn(position) if self._cmvn == "speaker" else ()))
         if self._cmvn == "utterance":
-            out -= out.mean(axis=0, dtype=np.float64).astype(np.float32)
+            out -= np.ones(frames, np.float32) @ out / frames  # several times faster than `mean`
 
     def _speaker_cmvn(self, position: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """What to subtract, and what to multiply by."""

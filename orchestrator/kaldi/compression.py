@@ -4,6 +4,8 @@ The matrix's header lays a 16-bit grid over its range. A column's header has fou
 knots, which are the values of the codes 0, 64, 192 and 255. The other codes lie evenly between them.
 """
 
+import threading
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 _GRID_STEPS, _CODES = 65535, 256
+_BLOCK_VALUES = 1 << 16
 _KNOT_CODES = np.array([0, 64, 192, 255])
 # [knot, code]
 _INTERPOLATION = np.array([np.interp(range(_CODES), _KNOT_CODES, knot) for knot in np.eye(4)], np.float32)
@@ -45,7 +48,7 @@ def quantise(matrix: Floats) -> Quantised | None:
     steps = np.ceil(((highs - least) / unit - firsts) / (_CODES - 1))
     columns -= (least + firsts * unit)[:, None]
     columns *= (1 / unit / steps)[:, None]
-    codes = np.rint(columns, out=columns).clip(0, _CODES - 1, out=columns).astype(np.uint8)
+    codes = np.minimum(np.rint(columns, out=columns), _CODES - 1, out=columns).astype(np.uint8)
     knots = firsts[:, None] + steps[:, None] * _KNOT_CODES
     return Quantised(least, unit * _GRID_STEPS, knots.astype("<u2"), codes)
 
@@ -58,6 +61,21 @@ def code_values(least: float, span: float, knots: NDArray[np.uint16]) -> Floats:
 
 def look_up(values: Floats, codes: NDArray[np.uint8], out: Floats) -> None:
     """Fill `out` [row, column] from `values` [column, code] and `codes` [column, row]."""
-    starts = np.arange(0, values.size, _CODES, np.min_scalar_type(values.size))
-    # In its default mode, `take` would fill a buffer first.
-    values.take((codes + starts[:, None]).T.astype(np.intp, order="C"), out=out, mode="wrap")
+    if not out.size:
+        return
+    blank = _blank_places(len(values), threading.get_ident())
+    for start in range(0, len(out), len(blank)):
+        block = out[start : start + len(blank)]
+        places = blank[: len(block)]
+        places.view(np.uint8)[:, :: places.itemsize] = codes.T[start : start + len(block)]
+        # `take` fills `out` with no copy only if that is contiguous, and not in its default mode.
+        if block.flags.c_contiguous:
+            values.take(places, out=block, mode="wrap")
+        else:
+            block[:] = values.take(places, mode="wrap")
+
+
+@lru_cache(256)
+def _blank_places(columns: int, thread: int) -> NDArray[np.int64]:
+    """[row, column], for one thread to reuse: places in a table [column, code]. The code is the low byte."""
+    return np.tile(np.arange(columns, dtype="<i8") * _CODES, (max(1, _BLOCK_VALUES // columns), 1))

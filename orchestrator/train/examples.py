@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from orchestrator.egs.chunks import (
     NO_LABEL,
     FramePool,
     all_chunks,
+    chunk_frames,
     chunk_width,
     count_labels,
     deal_piece,
@@ -23,12 +25,14 @@ from orchestrator.tensors import Array
 from orchestrator.train.chain_batches import supervision_reader
 from orchestrator.train.device import Device
 from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch, read_ahead, read_minibatch
+from orchestrator.train.minibatch import Minibatch, host_buffer, read_ahead, read_minibatch
 from orchestrator.train.models.network import Network
 
 # For a pass that does not train, where the size of a minibatch changes only the speed.
 _WIDE_CHUNK_LABELS = 64
 _UTTERANCES_AT_ONCE = 8
+# Minibatches of chunks are small, so several are cut and sent to the device together.
+_CHUNK_VALUES_AT_ONCE = 1 << 20
 
 
 class Examples(ABC):
@@ -116,14 +120,19 @@ class _Chunks(Examples):
         stride = self._network.label_stride
         section, number, examples, frames = self._section(piece, per_epoch)
         own, chunks = deal_piece(frames, width, section.pieces, section.seed, number, stride)
-        egs, pool = self._lane.keep(
-            "pool", (self._features, examples[own].tobytes()), lambda: self._shared_pool(examples[own])
-        )
+        lane, key = self._lane, (self._features, examples[own].tobytes())
+        egs = lane.keep("pool's egs", key, lambda: self.egs.select(examples[own]))
         chunks[:, 0] = own.searchsorted(chunks[:, 0])
-        chunks, size = spread_evenly(egs, chunks), max(1, minibatch_size // width)
-        requests = [chunks[start : start + size] for start in range(0, len(chunks), size)]
+        spreading = lane.reader.submit(spread_evenly, egs, chunks)
+        mapper = lane.reader.map if lane.readers > 1 else map
+        pool = lane.keep("pool", key, lambda: FramePool(egs, np.arange(len(own)), self._features, mapper))
+        size = max(1, minibatch_size // width)
+        values = size * chunk_frames(width, stride, self._network.margins) * self._features.dim
+        at_once = size * max(1, _CHUNK_VALUES_AT_ONCE // values)
+        requests = np.split(spreading.result(), range(at_once, len(chunks), at_once))
+        runs = self._stream(lambda request: self._cut(pool, request, width, stride), requests)
         labels = count_labels(egs.frames, chunks, width, stride)
-        return self._stream(lambda request: self._cut(pool, request, width, stride), requests), labels
+        return (minibatch for run in runs for minibatch in run.in_parts_of(size)), labels
 
     def whole(self) -> Iterator[Minibatch]:
         egs = self._sample()
@@ -134,21 +143,19 @@ class _Chunks(Examples):
 
         return self._stream(read, list(map(np.sort, in_length_order(egs.frames, _UTTERANCES_AT_ONCE))))
 
-    def _shared_pool(self, examples: Array) -> tuple[Egs, FramePool]:
-        """Read by all the lane's readers, so not for use in one of them."""
-        egs = self.egs.select(examples)
-        spread = self._lane.reader.map if self._lane.readers > 1 else map
-        return egs, FramePool(egs, np.arange(len(examples)), self._features, spread)
-
     def _cut(self, pool: FramePool, chunks: Array, width: int, stride: int = 1) -> Minibatch:
-        return chunk_minibatch(*pool.cut(chunks, width, self._network.margins, stride), self._lane.device)
+        margins, device = self._network.margins, self._lane.device
+        features = host_buffer(
+            (len(chunks), chunk_frames(width, stride, margins), self._features.dim), device
+        )
+        _, labels = pool.cut(chunks, width, margins, stride, features.numpy())
+        return chunk_minibatch(features, labels, device)
 
 
-def chunk_minibatch(features: Array, labels: Array, device: Device) -> Minibatch:
+def chunk_minibatch(features: Array | Tensor, labels: Array, device: Device) -> Minibatch:
+    staged = features if isinstance(features, Tensor) else device.stage(features)
     counts = (labels != NO_LABEL).sum(1)
-    return Minibatch(
-        device.stage(features), device.stage(counts), device.stage(labels), *[counts.tolist()] * 3
-    )
+    return Minibatch(staged, device.stage(counts), device.stage(labels), *[counts.tolist()] * 3)
 
 
 _KINDS: dict[str, type[Examples]] = {"ctc": _Utterances, "ce": _Chunks, "lfmmi": _SupervisedUtterances}

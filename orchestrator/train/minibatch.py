@@ -40,7 +40,9 @@ class Minibatch:
         return replace(self, **moved)
 
     def split(self, parts: int) -> Iterator[Self]:
-        size = -(-len(self.frame_counts) // parts)
+        return self.in_parts_of(-(-len(self.frame_counts) // parts))
+
+    def in_parts_of(self, size: int) -> Iterator[Self]:
         for start in range(0, len(self.frame_counts), size):
             yield self._rows(slice(start, start + size))
 
@@ -49,6 +51,11 @@ class Minibatch:
             name: field[rows] for name, field in vars(self).items() if isinstance(field, Tensor | list)
         }
         return replace(self, **own)
+
+
+def host_buffer(shape: tuple[int, ...], device: Device) -> Tensor:
+    """Floats to fill, which `device.put` sends without the copy that `device.stage` makes."""
+    return torch.empty(shape, dtype=torch.float32, pin_memory=device.torch.type == "cuda")
 
 
 def collate(
@@ -80,9 +87,7 @@ def read_minibatch(
     """
     (left, right), multiple = margins, subsampling * _OUTPUT_FRAME_MULTIPLE
     length = left + -(-max(1, *frames) // multiple) * multiple + right
-    features = torch.empty(
-        len(frames), length, dim, dtype=torch.float32, pin_memory=device.torch.type == "cuda"
-    )
+    features = host_buffer((len(frames), length, dim), device)
     for number, (row, count) in enumerate(zip(features.numpy(), frames, strict=True)):
         end = left + count
         read_into(number, row[left:end])

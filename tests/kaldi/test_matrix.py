@@ -63,7 +63,7 @@ def test_a_part_is_normalised_on_its_way_into_a_wider_array(tmp_path, form):
 
 @given(
     seed=st.integers(0, 99),
-    rows=st.integers(0, 40),
+    rows=st.integers(0, 40) | st.just(600),
     columns=st.sampled_from([1, 13, 256, 257]),
     centre=st.sampled_from([0, -16, 1e4]),
     outlier=st.sampled_from([0, -40, 1e3]),

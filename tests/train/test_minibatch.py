@@ -1,19 +1,25 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from orchestrator.egs.index import write_index
+from orchestrator.features.store import FeatureSet
+from orchestrator.train import examples
 from orchestrator.train.device import Device
+from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch, collate, read_ahead
+from tests.features.test_store import build, ready_made
 
 CPU = Device("cpu")
 
 
 @pytest.mark.parametrize("margins", [(0, 0), (2, 3)])
 def test_the_ends_fill_the_margins_and_zeros_the_rest(monkeypatch, margins):
-    monkeypatch.setattr(torch, "empty", lambda *shape, **_: torch.full(shape, torch.nan))
+    monkeypatch.setattr(torch, "empty", lambda shape, **_: torch.full(shape, torch.nan))
     matrices = [np.arange(1, 1 + 2 * count).reshape(count, 2) for count in (13, 1, 0)]
     minibatch = collate(matrices, [np.array([4, 5]), np.array([6]), np.zeros(0)], 3, CPU, margins)
     expected = np.zeros((3, 24 + sum(margins), 2))
@@ -45,3 +51,29 @@ def test_reading_starts_before_it_is_asked_for_and_stays_a_little_ahead():
         results = read_ahead(reader, lambda request: read.append(request) or request, range(20))
         assert 0 < reader.submit(len, read).result() < 5
         assert list(results) == list(range(20))
+
+
+@pytest.mark.parametrize("readers", [1, 3])
+def test_chunks_that_are_cut_together_come_as_their_own_minibatches(tmp_path, monkeypatch, readers):
+    # Each frame holds its own label.
+    labels = np.split(np.arange(90), [31, 50])
+    matrices = {str(row): each[:, None].astype(np.float32) for row, each in enumerate(labels)}
+    build(tmp_path, ready_made(tmp_path / "own.ark", matrices))
+    write_index(tmp_path, "train", FeatureSet(tmp_path, "none"), labels.__getitem__, [], "")
+    payload = {"egs": tmp_path, "features": tmp_path, "seed": 0, "shared_labels": 2, "minibatch_size": 8}
+    network, lane = SimpleNamespace(margins=(1, 0), label_stride=1), Lane(CPU)
+    lane.use_readers(readers)
+    source = examples.open_examples(lane, payload, {"objective": "ce", "cmvn": "none"}, network)
+
+    def piece(values_at_once):
+        monkeypatch.setattr(examples, "_CHUNK_VALUES_AT_ONCE", values_at_once)
+        return [
+            (each.features.tolist(), each.labels.tolist(), each.output_counts)
+            for each in source.piece(0, 1, 8)[0]
+        ]
+
+    alone = piece(1)
+    assert piece(60) == alone and [len(counts) for *_, counts in alone] == [4] * 11 + [2]
+    features, found = (np.concatenate([each[field] for each in alone]) for field in (0, 1))
+    assert features[:, 1:, 0][found >= 0].tolist() == found[found >= 0].tolist()
+    assert sorted(found[found >= 0]) == list(range(90))
