@@ -288,8 +288,8 @@ class Options(BaseModel):
     num_blocks: int | None = _option(
         None, "running", "Snakemake jobs that share the iterations. Unset: by the data's size.", ge=1, le=100
     )
-    wer_every: int = _option(5, "running", "Iterations between background dev WERs. 0 is off.", ge=0)
-    wer_utterances: int = _option(1000, "running", "The most dev utterances in a background WER.", ge=1)
+    wer_every: int = _option(5, "running", "The fewest iterations between dev measurements. 0 is off.", ge=0)
+    wer_utterances: int = _option(1000, "running", "The most utterances in a dev measurement.", ge=1)
     nj: int | None = _option(
         None,
         "running",

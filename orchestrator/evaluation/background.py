@@ -1,4 +1,7 @@
-"""The training loop's side: hands checkpoints to a spare worker, and takes what is ready. It never waits."""
+"""The training loop's side: hands checkpoints to a spare worker, and takes what is ready. It never waits.
+
+A block that is too short to pay for that worker's start has its slots measure them, once it has trained.
+"""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,12 +15,15 @@ from orchestrator.evaluation.budget import OBJECTIVE, OVERHEAD, WER, Budget
 from orchestrator.evaluation.history import History, describe
 from orchestrator.experiment import DEV, Experiment
 from orchestrator.options import Options
-from orchestrator.schedule import Iteration
+from orchestrator.slots.pool import Job, Pool
 from orchestrator.slots.spare import SpareWorker
+from orchestrator.train.plan import TrainingPlan
 from orchestrator.train.settings import job_settings
 from orchestrator.train.shelf import Shelf
 
 _MOST_FAILURES_IN_A_ROW = 3
+# They stay on the disk until the block is over.
+_MOST_PUT_OFF = 8
 
 
 class BackgroundEvaluator:
@@ -27,21 +33,23 @@ class BackgroundEvaluator:
         self,
         experiment: Experiment,
         options: Options,
-        schedule: Sequence[Iteration],
+        plan: TrainingPlan,
+        pool: Pool,
         command: Sequence[str],
         conditions: str,
     ) -> None:
         """`command` starts a worker. `conditions` digests what a WER depends on beside the checkpoint."""
-        self._experiment, self._options = experiment, options
+        self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._command, self._conditions = command, conditions
         self._history, self._shelf = History(experiment), Shelf(experiment.models)
-        self._budget = Budget(experiment, options, schedule)
+        self._budget = Budget(experiment, options, plan.schedule)
         self._iteration = self._end = 0
         self._charged = 0.0
         """Of the present worker's CPU seconds."""
         self._worker: SpareWorker | None = None
         self._running: int | None = None
         self._waiting: int | None = None
+        self._put_off: list[int] = []
         self._start = 0.0
         self._failures = 0
 
@@ -53,10 +61,14 @@ class BackgroundEvaluator:
         if self._running and not self._history.records and not failure:
             say("the training was over before a checkpoint had been measured on the dev set")
         self._dismiss()
+        if self._put_off and not failure:
+            with self._surviving():
+                self._catch_up()
 
     def resume(self, iteration: int, end: int) -> None:
         self._dismiss()
         self._iteration, self._end = iteration, end
+        self._waiting, self._put_off = None, [each for each in self._put_off if each <= iteration]
         with self._surviving():
             self._history.rewind(iteration)
             if iteration < end and self._is_on():
@@ -66,8 +78,6 @@ class BackgroundEvaluator:
                 self._waiting = max(
                     (k for k in self._shelf.kept() if k > latest and self._is_due(k)), default=None
                 )
-                if self._budget.affords_start():
-                    self._hire()
                 self._advance()
 
     def offer(self, iteration: int) -> set[int]:
@@ -77,8 +87,7 @@ class BackgroundEvaluator:
             self._waiting = iteration
         with self._surviving():
             self._advance()
-        best = self._history.best_kept()
-        return {each for each in (self._running, self._waiting, best["iteration"] if best else None) if each}
+        return self._needed()
 
     def stopped_at(self) -> int | None:
         return self._history.stopped_at(self._options)
@@ -86,6 +95,10 @@ class BackgroundEvaluator:
     def latest(self) -> str:
         """For the progress display."""
         return describe(self._history.comparable())
+
+    def _needed(self) -> set[int]:
+        best = self._history.best_kept()
+        return set(filter(None, (self._running, self._waiting, *self._put_off, best and best["iteration"])))
 
     def _is_on(self) -> bool:
         wanted = self._options.wer_every > 0 and self.stopped_at() is None
@@ -109,20 +122,55 @@ class BackgroundEvaluator:
         self._worker = self._running = None
 
     def _advance(self) -> None:
-        if self._running or not self._waiting or not self._is_on():
+        if self._running or not self._waiting or not self._is_on() or not self._budget.has_pace():
             return
-        grant = self._budget.grant()
-        if grant and (self._worker or (self._iteration < self._end and self._budget.affords_start())):
-            iteration, self._waiting = self._waiting, None
-            self._running, self._start = iteration, time.time()
-            self._hire().begin(self._payload(iteration, grant), self._log(iteration))
+        if self._worker or self._may_hire():
+            if grant := self._budget.grant():
+                iteration, self._waiting = self._waiting, None
+                self._running, self._start = iteration, time.time()
+                self._hire().begin(self._payload(iteration, grant), self._log(iteration))
+        elif not self._failures:
+            spacing = len(self._plan.schedule) / _MOST_PUT_OFF
+            if not self._put_off or self._waiting >= self._put_off[-1] + spacing:
+                self._put_off.append(self._waiting)
+            self._waiting = None
+
+    def _may_hire(self) -> bool:
+        if self._put_off or self._iteration >= self._end:
+            return False
+        return bool(self._options.early_stopping) or self._budget.affords_start(self._iteration, self._end)
 
     def _collect(self) -> None:
         with self._surviving():
             if self._worker and self._running and (result := self._worker.result()):
                 self._charge(self._worker, result.pop("cpu_seconds"))
-                self._history.add({"iteration": self._running, "conditions": self._conditions, **result})
-                self._running, self._failures = None, 0
+                self._record(result)
+
+    def _record(self, result: Mapping[str, Any]) -> None:
+        self._history.add({"iteration": self._running, "conditions": self._conditions, **result})
+        self._running, self._failures = None, 0
+
+    def _catch_up(self) -> None:
+        """Each checkpoint gets an equal part of the budget. The curve's two ends are always measured."""
+        put_off, self._put_off, budget = self._put_off, [], self._budget
+        slots, part = budget.slots(), budget.balance() / len(put_off)
+        for later, iteration in zip(reversed(range(len(put_off))), put_off, strict=True):
+            if later and self._history.records and budget.balance() <= later * part:
+                continue
+            # The newest checkpoint's WER matters most, so one is held in reserve for it.
+            searches = budget.balance() > slots * budget.last_cost(WER) * (2 if later else 0.5)
+            is_final = not later and self._iteration == len(self._plan.schedule)
+            kinds = [OBJECTIVE, WER] if self._options.decodes and (searches or is_final) else [OBJECTIVE]
+            payload = self._payload(iteration, dict.fromkeys(kinds, part / slots / 2))
+            self._running, self._start = iteration, time.time()
+            (outcome,) = self._pool.run([Job(payload, self._log(iteration))])
+            seconds = outcome.result.pop("cpu_seconds")
+            others_waited = (slots - 1) * sum(seconds.values())
+            budget.charge(self._iteration, {**seconds, OVERHEAD: others_waited})
+            self._record(outcome.result)
+        say(self.latest())
+        interval = self._options.preserve_model_interval
+        self._shelf.clean_up(self._iteration, interval, {*self._plan.late, *self._needed()})
 
     def _charge(self, worker: SpareWorker, measuring: Mapping[str, float]) -> None:
         """All else that it has used since the last charge is overhead: its start, or work that was lost."""

@@ -1,6 +1,5 @@
 """The evaluator's CPU seconds: what it has earned, what it has spent, and what it may do next."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +15,7 @@ OBJECTIVE, WER, OVERHEAD = "objective", "wer", "overhead"
 
 # Of the slots' time in training.
 SHARE = 0.02
-# What is left for measuring in a run so short that starting the evaluator takes it all.
+# For measuring, where early stopping needs a process whose start takes all that.
 _LEAST_SHARE = 0.007
 _USUAL_START_SECONDS = 2.0
 # The samples are sized for so many points in a run.
@@ -43,17 +42,13 @@ class Budget:
         self._bytes_read = 0
         self._spent: dict[str, float] = defaultdict(float)
         self._last_cost: dict[str, float] = {}
-        self._has_started = False
 
     def resume(self, iteration: int) -> None:
         """Forget what came after this checkpoint."""
-        ledger, config = self._experiment.evaluator_ledger, self._experiment.config
+        ledger = self._experiment.evaluator_ledger
         entries = [each for each in read_records(ledger) if iteration and each["iteration"] <= iteration]
         if ledger.exists():
             write_records(ledger, entries)
-        # Each run writes its options as it begins.
-        began = config.stat().st_mtime if config.exists() else 0.0
-        self._has_started = any(each["time"] >= began for each in entries)
         self._spent, self._last_cost = defaultdict(float), {}
         for each in entries:
             self._count(each["cpu_seconds"])
@@ -64,20 +59,33 @@ class Budget:
 
     def charge(self, iteration: int, seconds: Mapping[str, float]) -> None:
         self._count(seconds)
-        self._has_started = True
         rounded = {kind: round(each, 3) for kind, each in seconds.items()}
-        entry = {"iteration": iteration, "time": time.time(), "cpu_seconds": rounded}
-        append_record(self._experiment.evaluator_ledger, entry)
+        append_record(self._experiment.evaluator_ledger, {"iteration": iteration, "cpu_seconds": rounded})
 
-    def affords_start(self) -> bool:
-        """Of an evaluator's process. Every run gets one."""
-        return not self._has_started or sum(self._spent.values()) <= SHARE * self._earned()
+    def has_pace(self) -> bool:
+        """Whether an iteration has been accounted for. Nothing can be planned before that."""
+        self._read_accounts()
+        return bool(self._earnings)
+
+    def last_cost(self, kind: str) -> float:
+        return self._last_cost.get(kind, 0.0)
+
+    def balance(self) -> float:
+        self._read_accounts()
+        return SHARE * self._earned() - sum(self._spent.values())
+
+    def affords_start(self, iteration: int, end: int) -> bool:
+        """Whether a process that lives for these iterations leaves as much for measuring as it costs."""
+        pace = min(each.slot_seconds / each.jobs for each in self._earnings.values())
+        to_come = pace * sum(row.jobs for row in self._schedule[iteration:end])
+        return self.balance() + SHARE * to_come >= 2 * _USUAL_START_SECONDS
+
+    def slots(self) -> int:
+        """Those at work in the latest iteration."""
+        return self._earnings[max(self._earnings)].slots
 
     def grant(self) -> dict[str, float]:
         """What to measure now, if anything, with the CPU seconds to which a first sample is to be sized."""
-        self._read_accounts()
-        if not self._earnings:
-            return {}
         part = 0.5 if self._options.decodes else 1.0
         planned = min(self._allowance(self._forecast()), _MOST_SECONDS_PLANNED)
         aims = {kind: part * planned / self._points(kind) for kind in _POINTS}

@@ -92,7 +92,7 @@ def _from_experiment(experiment: Experiment, best: bool) -> Model:
         )
     if best and not experiment.best.exists():
         raise KorchError(
-            f"{experiment.root} has no best checkpoint, as no background WER ended. Use the final model."
+            f"{experiment.root} has no best checkpoint, as none was measured on dev. Use the final model."
         )
     features = _feature_config(read_model(experiment.final).fields.get("features"))
     network = experiment.best if best else experiment.final

@@ -217,7 +217,7 @@ class Actions:
         facts = Stamps(self._experiment).read_facts() or {}
         conditions = digest_lines([self._options.wer_utterances, *map(facts.get, EVALUATION_FACTS)])
         command = worker_command(self._experiment, self._step)
-        evaluator = BackgroundEvaluator(self._experiment, self._options, plan.schedule, command, conditions)
+        evaluator = BackgroundEvaluator(self._experiment, self._options, plan, pool, command, conditions)
         queued = self._orders.enrolment is not None
         accountant = Accountant(self._experiment, self._timesheet, due=self._due_since(), queued=queued)
         with evaluator, show_progress(plan.schedule, evaluator.latest) as report:

@@ -87,12 +87,21 @@ def test_the_first_samples_hold_for_the_whole_run_and_are_called_samples(project
     assert [status.as_json()[key]["iteration"] for key in ("dev", "dev_wer")] == [12, 9]
 
 
+def test_a_short_run_on_every_core_has_its_curve_from_the_slots(finished, reference):
+    output = finished.run("train", stage=4, wer_every=3, cores=1)
+    assert evaluated(finished)[-1] == 12 and len(evaluated(finished)) >= 2 and "after 12" in output
+    assert not (finished.exp / "log/evaluator.log").exists()
+    assert set(Shelf(finished.exp / "train").kept()) <= {0, 4, 8, 10, 11, 12, best(finished)}
+    last = [read_model(each.exp / "train/12.safetensors").checksum for each in (finished, reference)]
+    assert last[0] == last[1]
+
+
 def test_a_history_from_before_the_budget_goes_on_with_the_whole_dev_set(project):
     project.run_here(wer_every=3, exit_stage=3)
     (old,) = evaluations(project)
     del old["sample"]
     write_records(project.exp / "evaluations.jsonl", [old])
-    project.run_here(on_a_budget({"objective": 0, "wer": 0}), wer_every=3, exit_stage=6)
+    project.run_here(on_a_budget({"objective": 0, "wer": 0}), wer_every=3, exit_stage=7)
     assert [each["words"] for each in evaluations(project)] == [old["words"]] * 2
     assert "sample" not in describe(look_at(project.exp))
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,13 +60,24 @@ class Training:
             def close(self):
                 pass
 
+        class Slots(Worker):
+            def __init__(self):
+                self._seconds = 0.0
+
+            def run(self, jobs):
+                before = self._seconds
+                self.begin(jobs[0].payload, None)
+                training.used += (slots - 1) * (self._seconds - before)
+                yield SimpleNamespace(result=self._found)
+
+        self._pool = Slots()
         monkeypatch.setattr("orchestrator.evaluation.background.SpareWorker", Worker)
 
     def run(self, blocks=1, first=0):
-        count = len(self._schedule)
+        count, plan = len(self._schedule), SimpleNamespace(schedule=self._schedule, late=())
         for block in range(1, blocks + 1):
             end = count * block // blocks
-            with BackgroundEvaluator(self.experiment, self._options, self._schedule, [], "") as evaluator:
+            with BackgroundEvaluator(self.experiment, self._options, plan, self._pool, [], "") as evaluator:
                 evaluator.resume(first, end)
                 path = self.experiment.iterations
                 write_records(path, [each for each in read_records(path) if each["iteration"] < first])
@@ -98,10 +110,16 @@ def test_a_run_gets_a_curve_for_about_two_percent(
     assert len(wers) >= 4 and wers[0] < 0.3 * iterations and wers[-1] > 0.7 * iterations
 
 
-def test_a_run_too_short_to_pay_for_the_start_gets_a_curve_and_starts_once(tmp_path, monkeypatch):
-    training = Training(tmp_path, monkeypatch, 40, iterations=60)
-    records = training.run(blocks=2)
-    assert len(records) >= 4 and with_wer(records)
+@pytest.mark.parametrize(("slot_seconds", "blocks"), [(25, 1), (25, 2), (150, 1), (600, 6)])
+def test_blocks_too_short_to_pay_for_a_process_use_their_slots(tmp_path, monkeypatch, slot_seconds, blocks):
+    training = Training(tmp_path, monkeypatch, slot_seconds, iterations=30)
+    assert len(with_wer(training.run(blocks))) >= 4
+    assert training.starts == 0 and training.used < 0.025 * slot_seconds
+
+
+def test_early_stopping_gets_its_wers_during_even_a_short_run(tmp_path, monkeypatch):
+    training = Training(tmp_path, monkeypatch, 40, iterations=60, early_stopping=20)
+    assert len(with_wer(training.run())) >= 2
     assert training.starts == 1 and training.used - START_SECONDS < 0.01 * 40
 
 

@@ -27,7 +27,16 @@ class OwnPool(AbstractContextManager):
 
 
 class AmpleBudget(Budget):
-    def affords_start(self):
+    def has_pace(self):
+        return True
+
+    def slots(self):
+        return 1
+
+    def balance(self):
+        return 1e9
+
+    def affords_start(self, *_):
         return True
 
     def grant(self):
