@@ -112,7 +112,7 @@ def pack_numerators(graphs: Sequence[Graph], dtype: type = np.float32) -> tuple[
 def pack_denominator(graph: Graph) -> tuple[Array, Array, Array, Array, Array]:
     """The fields of `PackedDenominator`."""
     states = graph.pdfs.shape[1]
-    sides = [_bundle(*ends, graph.arc_weights, states) for ends in (graph.arcs, graph.arcs[::-1])]
+    sides = [_bundle(graph.arcs[side], graph.arcs[1 - side], graph.arc_weights, states) for side in (0, 1)]
     height = max(len(bounds) for *_, bounds in sides)
     levels = np.array([np.pad(bounds, (0, height - len(bounds)), "edge") for *_, bounds in sides], np.int32)
     # Whole cache lines, so that a warp's read takes one.

@@ -11,6 +11,8 @@ from orchestrator.chain.packing import LEAK
 # The threads of a program. A sweep has a multiprocessor to itself, and a denominator can use all of it.
 _DENOMINATOR_THREADS, _NUMERATOR_THREADS, _FRAME_THREADS = 1024, 512, 256
 _WARP = 32
+# All that 1,024 threads can have. With half, the compiler's choice, a bundle's loads wait for each other.
+_REGISTERS = 64
 _TRELLIS_ROWS = 3
 
 
@@ -18,7 +20,9 @@ def _launch(name: str, grid: tuple[int, ...], threads: int, *arguments: Any) -> 
     from orchestrator.runtime import path_kernels
 
     # With one value to a thread, the compiler never moves values between threads.
-    getattr(path_kernels, name)[grid](*arguments, BLOCK=threads, num_warps=threads // _WARP)
+    getattr(path_kernels, name)[grid](
+        *arguments, BLOCK=threads, num_warps=threads // _WARP, maxnreg=_REGISTERS
+    )
 
 
 @torch.library.custom_op("korch::sum_paths", mutates_args=())
