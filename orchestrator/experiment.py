@@ -25,6 +25,7 @@ class Experiment:
             self.iterations,
             self.evaluations,
             self.schedule,
+            self.guesses,
             self.report,
         )
         paths = [*folders, *files, *self.logs.glob("train.*.log"), *self.root.glob("decode_*")]
@@ -64,6 +65,15 @@ class Experiment:
     def features(self, name: str) -> Path:
         owner = self.lender if self.lender and name in (TRAIN, DEV) else self.root
         return owner / "features" / name
+
+    @property
+    def guesses(self) -> Path:
+        return self.root / "guessed_lexicon.txt"
+
+    @property
+    def trained_guesses(self) -> Path:
+        """The guesses that the egs were made with."""
+        return (self.lender or self.root) / "stamps" / "guesses.json"
 
     @property
     def egs(self) -> Path:
@@ -133,3 +143,8 @@ class Experiment:
     @property
     def report(self) -> Path:
         return self.root / "report.html"
+
+
+def lender_of(egs_dir: Path) -> Path:
+    """Kaldi's --egs-dir names the egs themselves, and not their experiment."""
+    return egs_dir.parent if egs_dir.name == "egs" and not Experiment(egs_dir).stamps.exists() else egs_dir

@@ -92,8 +92,8 @@ OBJECTIVE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _OWN_OPTIONS = {
     "ctc": "lexicon alphabet lm lm_order search feature_type speeds frame_subsampling_factor "
-    "hidden_dim bottleneck_dim dropout weight_decay frequency_mask time_mask "
-    "train_pronunciations conv_channels newton_schulz_steps compile",
+    "hidden_dim bottleneck_dim dropout weight_decay frequency_mask time_mask stress_marks "
+    "unknown_words case_sensitive train_pronunciations conv_channels newton_schulz_steps compile",
     "ce": "lang ali graph online_ivector_dir norm_vars splice_indexes pnorm_input_dim "
     "pnorm_output_dim bias_stddev presoftmax_prior_scale_power lda_dim within_class_factor add_layers_period "
     "mix_up frames_per_eg shared_labels max_change_per_sample alpha num_samples_history update_period "
@@ -127,6 +127,17 @@ class Options(BaseModel):
     text_case: Case = _option("keep", "input", "The case that all transcripts are put in.")
     punctuation: Punctuation = _option("keep", "input", "What becomes of the transcripts' punctuation.")
     lexicon: _Path | None = _option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
+    stress_marks: Literal["keep", "remove"] = _option(
+        "keep", "input", "What becomes of the 0, 1 or 2 that ends a vowel of the lexicon, as in CMU's `AH0`."
+    )
+    unknown_words: Literal["guess", "leave_out"] = _option(
+        "guess",
+        "input",
+        "Whether a word that the lexicon lacks is [guessed](decoding.md#words-that-the-lexicon-lacks).",
+    )
+    case_sensitive: bool = _option(
+        False, "input", "Whether the lexicon and the LM must have the transcripts' [case](decoding.md#case)."
+    )
     alphabet: _Path | None = _option(
         None, "input", "Characters to use as units. With no lexicon either, those of the training text."
     )

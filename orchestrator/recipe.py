@@ -10,14 +10,15 @@ from typing import Any
 
 from orchestrator.config_file import read_config
 from orchestrator.corpus.alphabet import MAX_CHARACTERS, Spelling, alphabet_of, read_alphabet
+from orchestrator.corpus.case import case_of
 from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.text import TextForm, compose
 from orchestrator.corpus.utterance import Corpus, Utterance
-from orchestrator.defaults.kept import Defaults, recall, todays_defaults
+from orchestrator.defaults.kept import Defaults, borrowing, recall, todays_defaults
 from orchestrator.errors import InputError, KorchError
-from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.experiment import DEV, TRAIN, Experiment, lender_of
 from orchestrator.features.config import FeatureConfig, read_feature_config
 from orchestrator.garbage import without_cycles
 from orchestrator.init_model import InitModel, read_init_model
@@ -89,11 +90,15 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     facts = read_facts(Experiment(located.exp))
     kept, own = (facts and recall(facts, located.recipe, own, given)) or (None, own)
     options = check_options({**(kept.options if kept else {}), **own, **given}, files)
+    defaults = kept or todays_defaults(options)
+    if options.egs_dir and not kept:
+        defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
+        options = check_options({**defaults.options, **own, **given}, files)
     if start:
         start.check_options(options)
     neutral = {name: default_of(name, options.objective) for name in options.unused()}
     resolved = ResolvedOptions.model_construct(**dict(options) | neutral)
-    resolved._defaults, resolved._chosen = kept or todays_defaults(options), frozenset({*own, *given})
+    resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
     resolved._starts_from = start
     return resolved
 
@@ -180,8 +185,16 @@ def read_inputs(
 def _spelling(
     options: Options, corpus: Corpus, train: list[Utterance], words: set[str], composes: bool
 ) -> Spelling | None:
+    case = None if options.case_sensitive else case_of(words)
     if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
-        return Spelling(str(lexicon), composes=composes, preferred=options.train_pronunciations)
+        return Spelling(
+            str(lexicon),
+            composes=composes,
+            preferred=options.train_pronunciations,
+            unstressed=options.stress_marks == "remove",
+            case=case,
+            guesses=options.unknown_words == "guess",
+        )
     if options.alphabet:
         characters = read_alphabet(options.alphabet)
         alphabet = alphabet_of(map(compose, characters)) if composes else characters
@@ -197,7 +210,7 @@ def _spelling(
     if len(alphabet) > MAX_CHARACTERS and composes:
         problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
         raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
-    return Spelling(alphabet=alphabet, composes=composes)
+    return Spelling(alphabet=alphabet, composes=composes, case=case)
 
 
 def data_dir_of(options: Options, name: str) -> Path:

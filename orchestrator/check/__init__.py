@@ -9,7 +9,13 @@ from orchestrator.check.dimensions import check_dimensions
 from orchestrator.check.overlap import check_overlap
 from orchestrator.check.places import place_of
 from orchestrator.check.sound import check_lengths, measure_seconds
-from orchestrator.check.words import check_language_model, check_spelling, check_transcripts
+from orchestrator.check.words import (
+    check_case,
+    check_gaps,
+    check_language_model,
+    check_spelling,
+    check_transcripts,
+)
 from orchestrator.corpus.problems import Problems
 from orchestrator.egs.index import MOST_LEFT_OUT
 from orchestrator.egs.labels import ChainSpeller, Speller
@@ -18,6 +24,7 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.garbage import without_cycles
 from orchestrator.options import Options
 from orchestrator.recipe import Inputs
+from orchestrator.units.guesses import Words, match_words
 
 
 class Scope(NamedTuple):
@@ -43,10 +50,14 @@ class Summary:
 def check_inputs(
     options: Options, inputs: Inputs, config: FeatureConfig, problems: Problems, scope: Scope
 ) -> dict[str, Summary]:
-    lexicon = None
-    if inputs.spelling:
-        with problems.noting():
-            lexicon = inputs.spelling.lexicon(set().union(*inputs.vocabularies.values()))
+    spelling, lexicon = inputs.spelling, None
+    if words := _match_words(inputs, problems):
+        assert spelling
+        said = set().union(*inputs.vocabularies.values())
+        lexicon = words.gaps.roughly_filled(words.lexicon, said) if spelling.path else spelling.lexicon(said)
+        check_case(inputs, words, problems)
+        if spelling.guesses:
+            check_gaps(inputs, words, problems)
     summaries = {}
     for name, utterances in inputs.sets.items():
         seconds = measure_seconds(utterances, config, problems, name in scope.heard, scope.most_costly)
@@ -75,10 +86,18 @@ def check_inputs(
             sum(len(each.words) for each in utterances),
             len(left_out) if name == TRAIN else 0,
         )
-    if inputs.spelling:
-        with problems.noting():
-            check_language_model(options, inputs, problems)
+    if words:
+        check_language_model(options, inputs, words, problems)
     if scope.heard:
         check_dimensions(inputs.sets, config, problems)
         check_overlap(inputs.sets, problems)
     return summaries
+
+
+def _match_words(inputs: Inputs, problems: Problems) -> Words | None:
+    """A language model that cannot be read does not hide the faults of the lexicon."""
+    train, dev = inputs.vocabularies[TRAIN], inputs.vocabularies.get(DEV, set())
+    for lm in dict.fromkeys([inputs.lm, None]):
+        with problems.noting():
+            return inputs.spelling and match_words(inputs.spelling, train, dev, lm)
+    return None

@@ -2,13 +2,12 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain, filterfalse
 
 from orchestrator.check.lookalikes import describe_character, lookalike
 from orchestrator.check.places import place_of
-from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.text import is_marker
@@ -18,11 +17,14 @@ from orchestrator.decode.scoring import MAX_WORDS
 from orchestrator.experiment import DEV, TRAIN
 from orchestrator.options import Options
 from orchestrator.recipe import Inputs
+from orchestrator.units.guesses import Words
 
 # Each unknown word costs at least one error, so the WER cannot be lower than their share.
 _HIGH_OOV_RATE = 0.05
 _HIGH_CASE_RATE = 0.01
 _WORDS_SHOWN = 5
+# Past this share of the running words, the lexicon is for other words, and guesses would hide that.
+_MOST_LACKING = 0.5
 
 
 def fate_in(name: str) -> str:
@@ -73,17 +75,80 @@ def check_spelling(
     return {each.id for each in faulty}
 
 
-def check_language_model(options: Options, inputs: Inputs, problems: Problems) -> None:
+def check_gaps(inputs: Inputs, words: Words, problems: Problems) -> None:
+    """Each training word that the lexicon lacks, where it first stands."""
+    assert inputs.spelling and inputs.spelling.path
+    train = inputs.sets[TRAIN]
+    lacking = inputs.vocabularies[TRAIN] - words.lexicon.pronunciations.keys()
+    if not lacking:
+        return
+    counts = Counter(chain.from_iterable(each.words for each in train))
+    spoken = Counter({word: count for word, count in counts.items() if not is_marker(word)})
+    unknown = Counter({word: count for word, count in spoken.items() if word in lacking})
+    if unknown.total() > _MOST_LACKING * spoken.total():
+        shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
+        problem = (
+            f"it lacks {unknown.total() / spoken.total():.0%} of the {spoken.total():,} training words, "
+            f"such as {shown}. Give a lexicon for these transcripts; punctuation=remove may make them match."
+        )
+        problems.error("wrong-lexicon", inputs.spelling.path, None, problem)
+        return
+    noises = set(words.gaps.noises)
+    for word, first in _first_uses(train, lacking):
+        problem = f"{first.id}: the lexicon lacks {word[:60]!r}"
+        if word in noises:
+            fate = f"It cannot be guessed, so it is trained as the noise {' '.join(words.gaps.noise)}."
+            problems.warn("noise-word", *place_of(first), f"{problem}. {fate}")
+        else:
+            problems.warn("unknown-word", *place_of(first), f"{problem}. Its pronunciation is guessed.")
+
+
+def check_case(inputs: Inputs, words: Words, problems: Problems) -> None:
+    """Where transcripts in one case cannot tell apart what the lexicon or the language model does."""
+    spelling, trained = inputs.spelling, inputs.vocabularies[TRAIN]
+    if not (spelling and spelling.case):
+        return
+    doubts = {}
+    for word in trained if spelling.case != "keep" else ():
+        if len(forms := words.of_model.get(word, [])) > 1:
+            doubts[word] = [f"The language model has {_listed(forms)}, and only {forms[0]!r} is used."]
+    if spelling.path:
+        listed = spelling.as_listed()
+        for word, forms in listed.twins(trained).items():
+            differ = len({frozenset(listed.pronunciations[form]) for form in forms}) > 1
+            if differ and (word not in forms or spelling.case != "keep"):
+                used = f"only {word!r} is used" if word in forms else "all their pronunciations are used"
+                doubts.setdefault(word, []).append(f"The lexicon has {_listed(forms)}, and {used}.")
+    for word, first in _first_uses(inputs.sets[TRAIN], set(doubts)):
+        problems.warn(
+            "ambiguous-case", *place_of(first), f"{first.id} has {word!r}. {' '.join(doubts[word])}"
+        )
+
+
+def _listed(forms: list[str]) -> str:
+    return " and ".join(map(repr, forms))
+
+
+def _first_uses(utterances: Sequence[Utterance], words: set[str]) -> Iterator[tuple[str, Utterance]]:
+    left = set(words)
+    for each in utterances if left else ():
+        for word in sorted(left.intersection(each.words)):
+            left.remove(word)
+            yield word, each
+
+
+def check_language_model(options: Options, inputs: Inputs, words: Words, problems: Problems) -> None:
     """Also says what stands in the way of a model that is estimated."""
     assert inputs.spelling
     spelling, train = inputs.spelling, inputs.sets[TRAIN]
     if not spelling.path and not options.alphabet and train:
         _check_derived_alphabet(options, inputs, problems)
-    if options.search == "greedy" and not spelling.path:
+    is_unreadable = inputs.lm and not words.of_model
+    if is_unreadable or (options.search == "greedy" and not spelling.path):
         return
     source = "the language model" if inputs.lm else "the lexicon" if spelling.path else "the training text"
-    known = check_arpa(inputs.lm, spelling.composes) if inputs.lm else inputs.vocabularies[TRAIN]
-    lexicon = spelling.lexicon(known)
+    known = set(words.of_model) if inputs.lm else inputs.vocabularies[TRAIN]
+    lexicon = words.gaps.roughly_filled(words.lexicon, known) if spelling.path else spelling.lexicon(known)
     if inputs.lm:
         with problems.noting():
             shared_words(lexicon, inputs.lm, known)

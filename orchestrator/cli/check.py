@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from orchestrator.slots.wording import counted
 
 FORMAT_VERSION = 1
 
-USAGE = """usage: korch check DATA [NAME=VALUE...] [--configfile FILE] [--lists-only] [--json]
+USAGE = """usage: korch check DATA [NAME=VALUE...] [--configfile FILE] [--lists-only] [--all] [--json]
 
 Reads a corpus as training would, counts it, and reports every problem. It changes nothing.
 The status is 1 if there is an error, which would stop a run.
@@ -20,12 +21,13 @@ The status is 1 if there is an error, which would stop a run.
   DATA           a Kaldi data directory, a CSV, TSV or id|text list, a manifest or a part of LibriSpeech
   NAME=VALUE     options of a run, such as test=, dev=, alphabet=, lexicon=, lm= and text_case=
   --lists-only   open no audio
+  --all          print every problem, not only a few of each kind
   --json         print for programs, with every problem
 
 example:  korch check train.csv test=test.csv alphabet=alphabet.txt lm=lm.arpa"""
 
-_SWITCHES = ("--json", "--lists-only", "--config")
-_SHOWN_OF_A_KIND = 20
+_SWITCHES = ("--json", "--lists-only", "--all", "--config")
+_SHOWN_OF_A_KIND = 3
 
 
 def main(arguments: list[str]) -> int:
@@ -57,8 +59,9 @@ def main(arguments: list[str]) -> int:
         return int(bool(errors))
     # Whatever the locale, a transcript's letters must not end the report.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    most = sys.maxsize if "--all" in arguments else _SHOWN_OF_A_KIND
     for severity, found in (("error", errors), ("warning", warnings)):
-        for line in abridged(found, _SHOWN_OF_A_KIND):
+        for line in abridged(found, most):
             print(f"{severity}: {line}")
     for name, each in summaries.items():
         alone = each.speakers == each.utterances > 1
@@ -67,7 +70,8 @@ def main(arguments: list[str]) -> int:
         counts += [f"{each.seconds:,.1f} seconds"] * opens + [counted(each.words, "word")]
         left_out = f"; {each.left_out:,} left out of training" if each.left_out else ""
         print(f"{name}: {', '.join(counts)}{left_out}")
-    print(f"errors: {len(errors):,}, warnings: {len(warnings):,}")
+    is_abridged = any(count > most for count in Counter(each[:2] for each in (*errors, *warnings)).values())
+    print(f"errors: {len(errors):,}, warnings: {len(warnings):,}{'; --all lists them' * is_abridged}")
     return int(bool(errors))
 
 

@@ -1,14 +1,16 @@
 """Characters as the units, for a corpus that has no lexicon."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from orchestrator.corpus.arpa import ranked_words
+from orchestrator.corpus.case import recased
 from orchestrator.corpus.lexicon import Lexicon, read_lexicon
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import collecting
-from orchestrator.corpus.text import compose
+from orchestrator.corpus.text import Case, compose
 from orchestrator.errors import InputError
 
 WORD_END = "<space>"
@@ -27,12 +29,37 @@ class Spelling:
     composes: bool = False
     """Whether the words of the lexicon and the language model are put in NFC, as the transcripts are."""
     preferred: Sequence[str] = ()
+    unstressed: bool = False
+    case: Case | None = None
+    """That of the transcripts, to which other words are matched. None: words must match exactly."""
+    guesses: bool = False
+    """Whether the words that the lexicon lacks are given pronunciations."""
+    guessed: str | None = None
+    """The file that has those, once it is written."""
 
-    def lexicon(self, words: Iterable[str]) -> Lexicon:
+    def lexicon(self, words: Collection[str]) -> Lexicon:
         """One that has as many of `words` as can be had."""
-        if self.path:
-            return read_lexicon(Path(self.path), self.composes).preferring(self.preferred)
-        return replace(spell(words, self.alphabet), composed=self.composes)
+        if not self.path:
+            return replace(spell(words, self.alphabet), composed=self.composes)
+        lexicon = self.as_listed()
+        if self.case:
+            lexicon = lexicon.matching(self.case, words)
+        if self.guessed:
+            rows = (line.split() for _, line in read_lines(Path(self.guessed)))
+            lexicon = lexicon.adding({word: tuple(phones) for word, *phones in rows}, words)
+        return lexicon.preferring(self.preferred)
+
+    def as_listed(self) -> Lexicon:
+        assert self.path
+        lexicon = read_lexicon(Path(self.path), self.composes)
+        return lexicon.unstressed() if self.unstressed else lexicon
+
+    def words_of(self, lm: Path | None, trained: Container[str]) -> dict[str, list[str]]:
+        """A model's words as the transcripts would write them, the likeliest first.
+
+        Each has the model's own forms of it, of which the search uses the first.
+        """
+        return recased(ranked_words(lm, self.composes) if lm else (), self.case or "keep", trained)
 
 
 def read_alphabet(path: Path) -> list[str]:

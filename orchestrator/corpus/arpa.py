@@ -29,10 +29,15 @@ class Ngram(NamedTuple):
 
 def check_arpa(path: Path, composes: bool = False) -> set[str]:
     """The vocabulary, with `<s>` and `</s>`. Reads no further than the unigrams."""
-    reader = ArpaReader(path, composes)
-    for _ in reader.section(1):
-        pass
-    return reader.vocabulary
+    return set(ranked_words(path, composes))
+
+
+def ranked_words(path: Path, composes: bool = False) -> list[str]:
+    """The vocabulary, with the likeliest words first."""
+    unigrams = sorted(
+        (-each.log10_probability, each.words[0]) for each in ArpaReader(path, composes).section(1)
+    )
+    return [word for _, word in unigrams]
 
 
 class ArpaReader:

@@ -1,18 +1,20 @@
 """Pronunciation dictionaries: Kaldi's `lexicon.txt` and `lexiconp.txt`, and CMU's."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from pathlib import Path
 
+from orchestrator.corpus.case import recased
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.text import compose
+from orchestrator.corpus.text import Case, compose
 from orchestrator.errors import InputError
 
 _COMMENT_MARKS = (";;", "##", "# ")
 _VARIANT_NUMBER = re.compile(r"(?<=.)\(\d+\)$")
+_STRESS_MARK = re.compile(r"(?<=[A-Za-z])[012]$")
 # A whole number is not enough to tell a probability, since phones may be numbered.
 _FRACTION = re.compile(r"\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE]-\d+")
 
@@ -48,6 +50,46 @@ class Lexicon:
         for word, *phones in map(str.split, filter(self.has, entries)):
             pronunciations[word] = sorted(pronunciations[word], key=lambda way: way != tuple(phones))
         return replace(self, pronunciations=pronunciations)
+
+    def unstressed(self) -> "Lexicon":
+        """CMU's `AH0`, `AH1` and `AH2` become `AH`."""
+        plain = {unit: _STRESS_MARK.sub("", unit) for unit in self.units}.__getitem__
+        pronunciations = {
+            word: list(dict.fromkeys([tuple(map(plain, way)) for way in ways]))
+            for word, ways in self.pronunciations.items()
+        }
+        return replace(self, pronunciations=pronunciations)
+
+    def matching(self, case: Case, words: Iterable[str]) -> "Lexicon":
+        """Its words in `case`, and those of `words` that it has in any case.
+
+        An exact match wins. Without one, a word is said in the ways of all its forms.
+        """
+        listed = self.pronunciations
+
+        def ways(word: str, forms: list[str]) -> list[tuple[str, ...]]:
+            if word in listed or len(forms) == 1:
+                return listed.get(word) or listed[forms[0]]
+            return list(dict.fromkeys(chain.from_iterable(map(listed.__getitem__, forms))))
+
+        matched = {word: ways(word, forms) for word, forms in recased(listed, case).items()}
+        if others := sorted(set(words) - matched.keys()):
+            twins = self.twins(others)
+            matched |= {word: ways(word, twins[word]) for word in others if twins[word]}
+        return replace(self, pronunciations=matched)
+
+    def twins(self, words: Collection[str]) -> dict[str, list[str]]:
+        """For each of `words`, its own that differ from it in case at most."""
+        forms: dict[str, list[str]] = {word.casefold(): [] for word in words}
+        for word in self.pronunciations:
+            if (folded := word.casefold()) in forms:
+                forms[folded].append(word)
+        return {word: forms[word.casefold()] for word in words}
+
+    def adding(self, entries: Mapping[str, tuple[str, ...]], words: Iterable[str]) -> "Lexicon":
+        """With those of `words` that `entries` has."""
+        added = {word: [entries[word]] for word in sorted(entries.keys() & words)}
+        return replace(self, pronunciations=self.pronunciations | added)
 
 
 def read_lexicon(path: Path, composes: bool = False) -> Lexicon:

@@ -78,14 +78,16 @@ def in_order(problems: Iterable[Problem]) -> list[Problem]:
 
 
 def abridged(problems: Iterable[Problem], most: int) -> Iterator[str]:
-    """The first of each kind in each file, so that one fault on every line does not hide the others."""
-    counts: Counter[tuple[str, str]] = Counter()
-    for problem in in_order(problems):
-        # Audio that no list names stands for itself, and is all counted together.
-        group = problem.file if problem.line else "", problem.kind
-        counts[group] += 1
-        if counts[group] <= most:
-            yield str(problem)
-    for (file, kind), count in counts.items():
-        if count > most:
-            yield f"{file}{file and ': '}{count - most:,} more of the kind {kind}"
+    """A few of each kind, then a count of the rest. A fault on every line of one file hides no other file."""
+    ordered = in_order(problems)
+    kinds: dict[str, list[tuple[int, int]]] = {}
+    before: Counter[tuple[str, str]] = Counter()
+    for place, problem in enumerate(ordered):
+        kinds.setdefault(problem.kind, []).append((before[problem.kind, problem.file], place))
+        before[problem.kind, problem.file] += 1
+    shown = sorted(place for members in kinds.values() for _, place in sorted(members)[:most])
+    yield from (str(ordered[place]) for place in shown)
+    for kind, members in kinds.items():
+        if files := [ordered[place].file for _, place in sorted(members)[most:]]:
+            more = f"{len(files):,} more of the kind {kind}"
+            yield f"{files[0]}: {more}" if len(set(files)) == 1 else f"{more}, in {len(set(files)):,} files"

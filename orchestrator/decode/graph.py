@@ -43,12 +43,14 @@ def build_graph(
     directory: Path,
     word_counts: Mapping[str, int] | None = None,
     tree: Tree | None = None,
+    lm_forms: Mapping[str, str] | None = None,
 ) -> list[Path]:
     """Write the graph and its symbol tables. `word_counts`, of the training text, settles homophone ties.
 
-    A chain model has a `tree`.
+    A chain model has a `tree`. `lm_forms` says how the model writes each word, if not as the lexicon does.
     """
-    vocabulary = check_arpa(lm, lexicon.composed)
+    lm_forms = lm_forms or {word: word for word in check_arpa(lm, lexicon.composed)}
+    vocabulary = set(lm_forms)
     words = shared_words(lexicon, lm, vocabulary)
     _warn_of_unpronounced(lexicon, lm, vocabulary)
     word_labels = {word: label for label, word in enumerate(words, 1)}
@@ -61,7 +63,9 @@ def build_graph(
     disambiguators = range(len(tokens) + 1, len(tokens) + 2 + max(map(len, homophones.values())))
     graph = _compose(
         _lexicon_fst(homophones, disambiguators, backoff_word),
-        grammar_fst(lm, word_labels, backoff_word, lexicon.composed),
+        grammar_fst(
+            lm, {lm_forms[word]: label for word, label in word_labels.items()}, backoff_word, lexicon.composed
+        ),
     )
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)

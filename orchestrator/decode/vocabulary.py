@@ -6,7 +6,6 @@ from pathlib import Path
 
 from orchestrator.chain.tree import Tree
 from orchestrator.corpus.alphabet import Spelling
-from orchestrator.corpus.arpa import check_arpa
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.ngram import estimate_arpa
@@ -19,11 +18,14 @@ def prepare_search(
 ) -> list[Path]:
     """`text` is the training transcripts, from which a model is estimated if there is no `lm`."""
     counts = Counter(word for words in text for word in words)
-    lexicon = spelling.lexicon([*counts, *(check_arpa(lm, spelling.composes) if lm else ())])
+    of_model = spelling.words_of(lm, counts)
+    lexicon = spelling.lexicon([*counts, *of_model])
     if options.search == "greedy":
         return write_spellings(lexicon, directory, counts)
     tree = Tree.estimate(lexicon, text, options) if options.objective == "lfmmi" else None
     if lm:
-        return build_graph(lexicon, lm, directory, counts, tree)
+        return build_graph(
+            lexicon, lm, directory, counts, tree, {word: forms[0] for word, forms in of_model.items()}
+        )
     lm = estimate_arpa(text, lexicon.pronunciations, options.estimated_order, directory / ESTIMATED_LM_FILE)
     return [lm, *build_graph(lexicon, lm, directory, counts, tree)]

@@ -43,6 +43,9 @@ objectives:
 options:
   text_case: keep
   punctuation: keep
+  stress_marks: keep
+  unknown_words: leave_out
+  case_sensitive: true
   train_pronunciations: []
   conv_channels: 0
   newton_schulz_steps: 5

@@ -1,7 +1,7 @@
 """The defaults that an experiment was started with. It keeps them, whatever later releases prefer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.defaults.tables import first_defaults, first_recipes, shipped_recipes
@@ -32,6 +32,15 @@ def todays_defaults(options: Options) -> Defaults:
     names = [name for name in kept_names() if name not in options.unused()]
     recipes = {name: values for name, values in shipped_recipes().items() if name == options.recipe}
     return Defaults({name: default_of(name, options.objective) for name in names}, recipes, 0)
+
+
+def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:
+    """A new experiment finds words in the lexicon as the one whose egs it uses did by default."""
+    if lenders_facts is None:
+        return defaults
+    theirs = first_defaults(lenders_facts["objective"]) | lenders_facts.get(FACT, {}).get("options", {})
+    lent = {name: theirs[name] for name in ("unknown_words", "case_sensitive") if name in defaults.options}
+    return replace(defaults, options=defaults.options | lent)
 
 
 def recall(facts: Values, recipe: str | None, own: Values, given: Values) -> tuple[Defaults, Values] | None:

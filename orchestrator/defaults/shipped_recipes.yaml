@@ -55,3 +55,20 @@ digits:
 librispeech:
   hidden_dim: 512
   num_hidden_layers: 10
+mini_librispeech:
+  objective: lfmmi
+  stress_marks: remove
+  num_epochs: 9
+  num_jobs_initial: 2
+  num_jobs_final: 4
+mini_librispeech_large:
+  objective: lfmmi
+  stress_marks: remove
+  num_epochs: 9
+  num_jobs_initial: 2
+  num_jobs_final: 4
+  model: tdnnf
+  hidden_dim: 1536
+  bottleneck_dim: 256
+  num_hidden_layers: 16
+  minibatch_size: 32

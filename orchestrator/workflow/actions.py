@@ -5,7 +5,7 @@ Each imports its own stage, since a job's process runs one action, and most are 
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -22,6 +22,7 @@ from orchestrator.recipe import data_dir_of, read_inputs
 from orchestrator.schedule import format_schedule
 from orchestrator.train.shelf import Shelf
 from orchestrator.workflow.digests import digest_lines
+from orchestrator.workflow.facts import pronunciations
 from orchestrator.workflow.lending import locate
 from orchestrator.workflow.orders import Orders
 from orchestrator.workflow.position import position
@@ -56,6 +57,27 @@ class Actions:
         if sets[TRAIN][0].features and self._options.speeds != [1]:
             say("the training data has a feats.scp, which is used as it is, without speed perturbation")
         return written
+
+    @without_cycles()
+    def guess_pronunciations(self) -> list[Path]:
+        from orchestrator.units.guesses import match_words, recall_guesses, remember_guesses, write_guesses
+
+        assert self._orders.spelling
+        experiment, spelling = self._experiment, replace(self._orders.spelling, guessed=None)
+        train, dev = (set(chain.from_iterable(self._text(name).values())) for name in (TRAIN, DEV))
+        words = match_words(spelling, train, dev, self._orders.lm)
+        conditions = (Stamps(experiment).read_facts() or {})[pronunciations(TRAIN)]
+        guesses = recall_guesses(experiment.trained_guesses, conditions)
+        guesses |= words.guesser.guess([word for word in words.gaps.guessed if word not in guesses])
+        if not experiment.lender:
+            trained = {word: phones for word, phones in guesses.items() if word in train}
+            remember_guesses(experiment.trained_guesses, conditions, trained)
+        write_guesses(experiment.guesses, entries := words.gaps.entries(guesses))
+        say(
+            f"{experiment.guesses} pronounces the words that the lexicon lacks: "
+            f"{len(entries):,}, with {len(entries.keys() & train):,} of the training text"
+        )
+        return [experiment.guesses]
 
     def extract(self, name: str, shard: int) -> list[Path]:
         from orchestrator.features.extract import write_shard
@@ -98,6 +120,10 @@ class Actions:
         lexicon = self._orders.spelling.lexicon(words)
         for entry in filterfalse(lexicon.has, self._orders.spelling.preferred):
             warn(f"{self._orders.spelling.path} has no entry {entry!r}, which train_pronunciations names.")
+        if self._orders.spelling.guesses:
+            # What is still lacking is noise in the dev set, for which the network has no unit.
+            has = lexicon.pronunciations.__contains__
+            texts[DEV] = {key: tuple(filter(has, words)) for key, words in texts[DEV].items()}
         sets = {name: FeatureSet(self._experiment.features(name), "none") for name in texts}
         if self._options.objective == "lfmmi":
             return write_chain_egs(self._experiment.egs, sets, texts, lexicon, self._options)

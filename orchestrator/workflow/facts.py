@@ -14,6 +14,7 @@ from orchestrator.experiment import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options, names_in, show, unused_by
 from orchestrator.recipe import Inputs
+from orchestrator.units.guesses import Words
 from orchestrator.user_module import is_user_module, source_digest
 from orchestrator.workflow.digests import Digests, digest_lines
 
@@ -21,6 +22,7 @@ Facts = Mapping[str, Any]
 
 FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
 ALPHABET = "the alphabet"
+LM_WORDS = "the choice of the language model's words"
 READING = "the way that the corpus is read"
 TOPOLOGY = "the chain topology"
 SETS, PATHS = "the list of sets", "the audio's location"
@@ -63,6 +65,7 @@ def gather_facts(
     options: Options,
     inputs: Inputs,
     lexicon: Lexicon | None,
+    words: Words | None,
     config: FeatureConfig,
     digests: Digests,
     *,
@@ -80,7 +83,7 @@ def gather_facts(
         facts[audio(name)] = digest_lines(_sound(each, sources) for each in members)
         facts[archives(name)] = digest_lines(each.features for each in members if each.features)
         facts[transcripts(name)] = digest_lines(" ".join((each.id, *each.words)) for each in members)
-    if lexicon is None:
+    if lexicon is None or words is None:
         return facts
     if lexicon.alphabet:
         facts[ALPHABET] = digest_lines(lexicon.units)
@@ -90,13 +93,19 @@ def gather_facts(
         facts[LM] = digests.of([inputs.lm])[inputs.lm]
     elif options.search != "greedy":
         facts[LM] = f"a {options.estimated_order}-gram of the training text"
+    guessed = set(words.gaps.guessed)
+    if adapted := [
+        (word, forms[0]) for word, forms in words.of_model.items() if word in guessed or word != forms[0]
+    ]:
+        facts[LM_WORDS] = digest_lines((*each, each[0] in guessed) for each in sorted(adapted))
     if is_chain := options.objective == "lfmmi":
         facts[TOPOLOGY] = "a pdf for a phone's first frame, and one for the rest"
     for name in (TRAIN, DEV):
         # Words that only the decoder knows do not touch training, nor with CTC do further pronunciations.
-        words = sorted(inputs.vocabularies[name])
-        ways = (lexicon.pronunciations.get(word, [None]) for word in words)
-        spellings = zip(words, (each if is_chain else each[0] for each in ways), strict=True)
+        # A guess counts as one, whatever its phones, since the experiment keeps it.
+        said = sorted(inputs.vocabularies[name])
+        ways = (["guessed"] if word in guessed else lexicon.pronunciations.get(word, [None]) for word in said)
+        spellings = zip(said, (each if is_chain else each[0] for each in ways), strict=True)
         facts[pronunciations(name)] = digest_lines([lexicon.units, *spellings])
     return facts
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from orchestrator.errors import KorchError
-from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.experiment import DEV, TRAIN, Experiment, lender_of
 from orchestrator.options import Options
 from orchestrator.workflow.digests import Digests
 from orchestrator.workflow.facts import Facts, describe_change, differences
@@ -12,10 +12,7 @@ from orchestrator.workflow.steps import EGS, example_facts
 
 
 def locate(options: Options) -> Experiment:
-    lender = options.egs_dir
-    # Kaldi's --egs-dir names the egs themselves.
-    if lender and lender.name == "egs" and not Experiment(lender).stamps.exists():
-        lender = lender.parent
+    lender = options.egs_dir and lender_of(options.egs_dir)
     if lender and lender.resolve() == options.exp.resolve():
         raise KorchError(f"egs_dir={options.egs_dir} is this experiment's own. Leave egs_dir out.")
     return Experiment(options.exp, lender)

@@ -1,11 +1,10 @@
 """One run of an experiment, from the user's options to the steps that are left to do."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from orchestrator.console import say
-from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.formats import parts_of
 from orchestrator.corpus.problems import Problems
 from orchestrator.defaults import kept
@@ -17,6 +16,7 @@ from orchestrator.heap import return_freed_memory
 from orchestrator.options import Stage
 from orchestrator.recipe import ResolvedOptions, feature_config_for, read_inputs
 from orchestrator.schedule import check_ramp_fits
+from orchestrator.units.guesses import match_words
 from orchestrator.user_module import check_defined, is_user_module, source_digest
 from orchestrator.workflow.digests import Digests
 from orchestrator.workflow.enrolment import Enrolment
@@ -64,14 +64,14 @@ class Run:
         self.fit = fit_options(options, self.inputs.sets[TRAIN], self.feature_config)
         self.options = options = self.fit.options
         sets, spelling = self.inputs.sets, self.inputs.spelling
-        words = self.inputs.vocabularies[TRAIN] | self.inputs.vocabularies[DEV]
+        trained, held_out = self.inputs.vocabularies[TRAIN], self.inputs.vocabularies[DEV]
         try:
-            self.lexicon = spelling.lexicon(words) if spelling else None
-            if self.inputs.lm:
-                check_arpa(self.inputs.lm)
+            self._words = words = spelling and match_words(spelling, trained, held_out, self.inputs.lm)
         except InputError:
             self._check(sets)
             raise
+        self.lexicon = words and words.gaps.roughly_filled(words.lexicon, trained | held_out)
+        self._guesses = bool(words and words.gaps)
         self.kaldi = None
         if options.ali:
             # Imported late, since it needs numpy.
@@ -86,7 +86,8 @@ class Run:
             source_digest(options.model)
             check_defined(options.model)
         searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
-        self.steps = plan_steps(options, {name: len(each) for name, each in sets.items()}, searches)
+        sizes = {name: len(each) for name, each in sets.items()}
+        self.steps = plan_steps(options, sizes, searches, self._guesses)
 
     def survey(self) -> Survey:
         self._digests = Digests(self.experiment.stamps / "digests.json")
@@ -94,6 +95,7 @@ class Run:
             self.options,
             self.inputs,
             self.lexicon,
+            self._words,
             self.feature_config,
             self._digests,
             verbatim=self._verbatim,
@@ -131,15 +133,17 @@ class Run:
             say(f"defaults {self.fit.describe()}")
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
-        inputs = self.inputs
+        spelling = self.inputs.spelling
+        if spelling and self._guesses:
+            spelling = replace(spelling, guessed=str(self.experiment.guesses))
         orders = Orders(
-            self.options, self.steps, inputs.spelling, inputs.lm, self.feature_config, gpus, enrolment
+            self.options, self.steps, spelling, self.inputs.lm, self.feature_config, gpus, enrolment
         )
         orders.write(self.experiment)
 
     def forget_corpus(self) -> None:
         """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
-        del self.inputs, self.lexicon, self.kaldi, self._problems, self._digests
+        del self.inputs, self.lexicon, self._words, self.kaldi, self._problems, self._digests
         return_freed_memory()
 
     def results(self) -> Iterator[str]:

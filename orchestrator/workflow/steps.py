@@ -12,6 +12,7 @@ from orchestrator.options import Options, Stage, names_in
 from orchestrator.workflow import facts
 
 DATA, EGS, SCHEDULE, GRAPH = "data.all", "egs.all", "train.schedule", "graph"
+GUESSES = "data.guesses"
 LAST_BLOCK, COMBINE = "train.last", "combine.all"
 
 _UTTERANCES_PER_SHARD = 100
@@ -39,12 +40,19 @@ class Step:
 
 
 def plan_steps(
-    options: Options, sizes: Mapping[str, int], searches: Mapping[str, int] | None = None
+    options: Options,
+    sizes: Mapping[str, int],
+    searches: Mapping[str, int] | None = None,
+    guesses: bool = False,
 ) -> list[Step]:
-    """In an order that they can run in. By set: its number of utterances, and of jobs for its search."""
-    planner = _Planner(options, sizes)
+    """In an order that they can run in. By set: its number of utterances, and of jobs for its search.
+
+    `guesses` says whether there are words to find pronunciations for.
+    """
+    planner = _Planner(options, sizes, guesses)
     steps = [
         planner.data(),
+        *planner.guesses(),
         *planner.features(),
         *planner.egs(),
         *planner.graph(),
@@ -84,6 +92,7 @@ _GRAPH_FACTS = [
     facts.LEXICON,
     facts.ALPHABET,
     facts.LM,
+    facts.LM_WORDS,
     facts.transcripts(TRAIN),
     facts.KALDI_GRAPH,
     facts.ALIGNMENTS,
@@ -100,8 +109,9 @@ def step_name(action: str, name: str, *shard: int) -> str:
 
 
 class _Planner:
-    def __init__(self, options: Options, sizes: Mapping[str, int]) -> None:
+    def __init__(self, options: Options, sizes: Mapping[str, int], guesses: bool) -> None:
         self._options, self._sizes = options, sizes
+        self._guessing = [GUESSES] if guesses else []
         self._borrowed = (TRAIN, DEV) if options.egs_dir else ()
         self._decodes = options.decodes
         self.scored = [name for name in sizes if name != TRAIN and self._decodes]
@@ -114,6 +124,11 @@ class _Planner:
     def data(self) -> Step:
         lists = [fact(name) for name in self._sizes for fact in (facts.audio, facts.transcripts)]
         return Step(DATA, "data", "write_data", {"shards": self._shards}, [*lists, facts.PATHS])
+
+    def guesses(self) -> Iterator[Step]:
+        if self._guessing:
+            depends = [facts.LEXICON, facts.LM_WORDS, *map(facts.pronunciations, (TRAIN, DEV))]
+            yield Step(GUESSES, "data", "guess_pronunciations", {}, depends, [DATA])
 
     def features(self) -> Iterator[Step]:
         for name, shards in self._shards.items():
@@ -136,12 +151,13 @@ class _Planner:
         if not self._borrowed:
             depends = [*example_facts(TRAIN), *example_facts(DEV)]
             action = "make_aligned_egs" if self._options.ali else "make_egs"
-            yield Step(EGS, "egs", action, {}, depends, [*self._features(TRAIN), *self._features(DEV)])
+            after = [*self._features(TRAIN), *self._features(DEV), *self._guessing]
+            yield Step(EGS, "egs", action, {}, depends, after)
 
     def graph(self) -> Iterator[Step]:
         if self._decodes:
             action = "import_graph" if self._options.graph else "make_graph"
-            yield Step(GRAPH, "decode", action, {}, _GRAPH_FACTS, [DATA])
+            yield Step(GRAPH, "decode", action, {}, _GRAPH_FACTS, [DATA, *self._guessing])
 
     def training(self) -> Iterator[Step]:
         # The graph comes first, so that a bad LM shows before days of training, not after.

@@ -18,6 +18,7 @@ from orchestrator.cli import plan
 from orchestrator.corpus.alphabet import MAX_CHARACTERS
 from orchestrator.errors import KorchError
 from orchestrator.kaldi.matrix import encode_matrix
+from tests.units.spelling_rules import as_lines, make_up
 
 
 @pytest.fixture(autouse=True)
@@ -163,16 +164,63 @@ def test_a_character_outside_the_alphabet_comes_with_its_look_alike(check):
 def test_a_word_outside_the_lexicon(check):
     write({"lexicon": "CAFE\u0301 k\nNU n\n", "train.csv": "a|CAFÉ\nb|nu\n"})
     expected = "warning unknown-word train.csv:2 b: the lexicon lacks 'nu', but has 'NU'"
-    assert_problems(check("train.csv", "lexicon=lexicon"), expected)
+    arguments = "train.csv", "lexicon=lexicon"
+    assert_problems(check(*arguments, "case_sensitive=true", "unknown_words=leave_out"), expected)
+    assert_problems(check(*arguments))
+
+
+def test_each_lacking_word_is_named_once_and_nothing_is_left_out(check, capsys):
+    lines = [
+        f"{name}|TO TO TO TO TO TO TO [noise] TOXO {word}\n"
+        for name, word in zip("abc", ["VVV", "XXX", "ZZZ"], strict=True)
+    ]
+    write({"lexicon": as_lines(make_up(300)) + "TO T\n", "train.csv": "".join(lines)})
+    report = check("train.csv", "lexicon=lexicon")
+    assert report["left_out"] == 0
+    assert_problems(
+        report,
+        "warning unknown-word train.csv:1 a: the lexicon lacks 'TOXO'. Its pronunciation is guessed",
+        "warning unknown-word train.csv:1 .*'VVV'",
+        r"warning noise-word train.csv:1 .*'\[noise\]'.* <spn>",
+        "warning unknown-word train.csv:2 .*'XXX'",
+        "warning unknown-word train.csv:3 .*'ZZZ'",
+    )
+    for flags, shown in (([], False), (["--all"], True)):
+        command.main(["train.csv", "lexicon=lexicon", *flags])
+        output = capsys.readouterr().out
+        assert ("ZZZ" in output, "--all" in output) == (shown, not shown)
+
+
+def test_words_that_only_case_tells_apart_are_named(check):
+    write(
+        {
+            "lexicon": "us a s\nUS y u\npolish p o\nPolish p ou\nit i t\nIt i t\n",
+            "train.csv": "a|US IT\nb|POLISH\n",
+        }
+    )
+    write({"lm": unigrams("us", "US", "it", "polish")})
+    assert_problems(
+        check("train.csv", "lexicon=lexicon", "lm=lm"),
+        "warning ambiguous-case train.csv:1 a has 'US'. The language .* only 'US' .* lexicon .* only 'US'",
+        "warning ambiguous-case train.csv:2 b has 'POLISH'. The lexicon has 'polish' and 'Polish', and all",
+    )
+
+
+def test_the_report_on_mini_librispeech_fits_a_screen(shared, capsys):
+    corpus = shared / "corpora/mini-librispeech"
+    assert command.main(["recipe=mini_librispeech", f"corpus={corpus}", "--lists-only"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 12 and "train: 1,519 utterances, 28 speakers, 52,766 words" in lines
 
 
 def test_a_language_model_in_another_case_or_with_too_few_words(check):
     write({"train.csv": "a|ja nee\n", "dev.csv": "b|ja\nc|nee nee ja\n", "lm": unigrams("JA")})
-    arguments = "train.csv", "dev=dev.csv", "lm=lm"
+    arguments = "train.csv", "dev=dev.csv", "lm=lm", "case_sensitive=true"
     oov = (
         "warning high-oov-rate dev.csv:2 50.0% of the dev set's 4 words are not in the language model.*'nee'"
     )
     case = "warning case-mismatch dev.csv:1 50.0% .* 'ja' for 'JA'"
+    assert_problems(check(*arguments[:-1]), oov)
     unspelt = "error unreadable lm:None the alphabet can spell none of its words, such as 'JA'"
     assert_problems(check(*arguments), unspelt, f"{case}. Set text_case", oov)
     write({"alphabet": "a\ne\nj\nn\n"})
@@ -289,9 +337,9 @@ def test_the_report_for_people_abridges_and_needs_no_utf8_locale():
     )
     assert (done.returncode, done.stderr) == (1, "")
     assert done.stdout.splitlines()[-3:] == [
-        "error: train.csv: 5 more of the kind missing-file",
+        "error: train.csv: 22 more of the kind missing-file",
         "train: 1 utterance, 1 speaker, 1.0 seconds, 1 word",
-        "errors: 25, warnings: 0",
+        "errors: 25, warnings: 0; --all lists them",
     ]
 
 

@@ -1,0 +1,1 @@
+"""Pronunciations for the words that a lexicon lacks."""

@@ -1,0 +1,33 @@
+"""Mini LibriSpeech: 5.3 hours of English audiobooks to train on, and 2 hours to test on."""
+
+from pathlib import Path
+
+from orchestrator.corpus.formats import read_set
+from orchestrator.corpus.utterance import Corpus
+from orchestrator.errors import InputError, KorchError
+
+_TRAIN, _DEV, _TEST = "train-clean-5", "dev-tune", "dev-clean-2"
+_LEXICONS = "cmudict.dict", "librispeech-lexicon.txt"
+_MODELS = "lm.arpa.gz", "3-gram.pruned.3e-7.arpa.gz"
+_FIX = "Unpack both parts of www.openslr.org/31 there, or leave corpus= out to download them."
+
+
+def prepare(corpus: Path | None) -> Corpus:
+    if corpus is None:
+        raise KorchError("the mini_librispeech recipe needs its corpus. Give corpus=DIR.")
+
+    def find(*names: str) -> Path | None:
+        # The archives unpack into a folder of this name.
+        paths = (folder / name for name in names for folder in (corpus, corpus / "LibriSpeech"))
+        return next(filter(Path.exists, paths), None)
+
+    train, dev, test = map(find, (_TRAIN, _DEV, _TEST))
+    if not (train and test):
+        raise InputError(corpus, None, f"it has no {_TEST if train else _TRAIN}. {_FIX}")
+    return Corpus(
+        train=read_set([train]),
+        dev=read_set([dev]) if dev else None,
+        tests={_TEST: read_set([test])},
+        lexicon=find(*_LEXICONS),
+        lm=find(*_MODELS),
+    )
