@@ -14,7 +14,7 @@ from orchestrator.monitor.markup import Html, join, table, tag
 from orchestrator.monitor.status import Standing, Status
 from orchestrator.monitor.terminal import format_basis, format_wer, headline, slot_rows
 from orchestrator.monitor.timeline import close_ups, overview
-from orchestrator.monitor.usage import CAUSES, LEAST_SHARE_SHOWN, percent
+from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import HEALTHY, UNKNOWN
 from orchestrator.options import Options, show
 from orchestrator.slots.stopwatch import COMPUTE
@@ -101,7 +101,10 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
         )
     if status.accounts and usage.shares:
         yield format_duration(usage.wall_seconds), f"training on {counted(len(usage.slots), 'slot')}"
-        yield percent(usage.shares[COMPUTE]), "of the time computing"
+        label = "of the time computing"
+        if usage.on_gpus:
+            label = "of the time in steps" if usage.gpu_busy is None else "of the time the GPUs compute"
+        yield percent(usage.device_shares[COMPUTE]), label
     if status.seconds_left:
         yield format_duration(status.seconds_left), "of training left"
     elif status.frames_per_second:
@@ -109,22 +112,25 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
 
 
 def _time(status: Status) -> Html:
-    shares = {cause: share for cause, share in status.usage.shares.items() if share >= LEAST_SHARE_SHOWN}
+    usage, labels = status.usage, status.usage.labels
+    shares = {cause: share for cause, share in usage.device_shares.items() if share >= LEAST_SHARE_SHOWN}
     bar = [
-        tag(f"i.{cause}", style=f"width:{share:.2%}", title=CAUSES[cause]) for cause, share in shares.items()
+        tag(f"i.{cause}", style=f"width:{share:.2%}", title=labels[cause]) for cause, share in shares.items()
     ]
     keys = [
-        tag("li", tag(f"i.{cause}"), tag("span", CAUSES[cause]), tag("b", f"{share:.1%}"))
+        tag("li", tag(f"i.{cause}"), tag("span", labels[cause]), tag("b", f"{share:.1%}"))
         for cause, share in shares.items()
     ]
     estimate = "Some jobs have only their start and end on record, and count as compute throughout."
+    by_host = "The timelines go by the host's clock: their compute is the time in steps, host-bound or not."
     header, *rows = slot_rows(status)
     return tag(
         "section",
         tag("h2", "Where the time goes"),
         tag("div.bar", *bar),
         tag("ul.legend", *keys),
-        tag("p.note", estimate) if status.usage.is_estimated else None,
+        tag("p.note", estimate) if usage.is_estimated else None,
+        tag("p.note", by_host) if usage.on_gpus else None,
         tag("h3", "The whole training"),
         overview(status),
         tag("h3", "Job by job"),

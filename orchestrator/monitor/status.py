@@ -158,6 +158,8 @@ class Status:
             "frames_per_second": self.frames_per_second,
             "time_shares": self.usage.shares,
             "slot_seconds": self.usage.seconds,
+            "gpu_busy": self.usage.gpu_busy,
+            "fast_paths": self.usage.fast_paths,
             "estimated": self.usage.is_estimated,
             "verdict": self.verdict.text,
             "cause": self.verdict.cause,
@@ -195,6 +197,7 @@ class Status:
             "jobs": used.jobs,
             "frames_per_second": used.frames_per_second,
             "time_shares": shares_of(used.seconds),
+            "gpu_busy": used.gpu_busy,
             **used.gauges,
         }
 

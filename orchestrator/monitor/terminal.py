@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.console import format_table
 from orchestrator.evaluation.history import Record, basis
 from orchestrator.monitor.status import Status
-from orchestrator.monitor.usage import CAUSES, LEAST_SHARE_SHOWN, percent
+from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import SUMMARIES
 from orchestrator.options import show
 from orchestrator.slots.stopwatch import COMPUTE
@@ -65,6 +65,8 @@ def _progress(status: Status) -> Iterator[list[str]]:
     for name, fields in status.scores.items():
         counts = f"[ {fields['errors']} / {fields['words']} ]"
         yield [f"final WER of {name}", f"{format_wer(fields['wer'])} {counts}"]
+    if (paths := status.usage.fast_paths) is not None:
+        yield ["fast paths", ", ".join(paths) or "none"]
     if status.experiment.report.exists():
         yield ["report", str(status.experiment.report)]
 
@@ -79,9 +81,9 @@ def format_basis(evaluation: Record | None, figure: str) -> str:
 
 
 def _shares(status: Status) -> str:
-    shares = sorted(status.usage.shares.items(), key=lambda item: -item[1])
+    shares = sorted(status.usage.device_shares.items(), key=lambda item: -item[1])
     rows = [
-        [CAUSES[cause], f"{share:6.1%}", "#" * round(share * _BAR_COLUMNS)]
+        [status.usage.labels[cause], f"{share:6.1%}", "#" * round(share * _BAR_COLUMNS)]
         for cause, share in shares
         if share >= LEAST_SHARE_SHOWN
     ]
@@ -95,9 +97,9 @@ def slot_rows(status: Status) -> list[list[str]]:
         now = f"{slot['doing']}, {format_duration(slot['for_seconds'])}" if slot["doing"] else ""
         figures: tuple[tuple[Any, Callable[[Any], str]], ...] = (
             (slot["jobs"], "{:,}".format),
-            (slot["time_shares"].get(COMPUTE), percent),
+            (slot["time_shares"].get(COMPUTE) if slot["gpu_busy"] is None else None, percent),
             (slot["frames_per_second"], "{:,.0f}".format),
-            (slot.get("gpu_utilisation"), "{:.0f}%".format),
+            (slot["gpu_busy"], percent),
             (slot.get("gpu_memory"), gibibytes),
             (slot.get("host_cpu"), "{:.0f}%".format),
         )
@@ -142,5 +144,5 @@ def _summary(status: Status, sets: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield "training time", spent if status.accounts else "-"
     yield "time left", format_duration(status.seconds_left) if status.seconds_left else "-"
     yield "frames/s, overall", f"{status.frames_per_second:,.0f}" if status.frames_per_second else "-"
-    yield "time in compute", percent(usage.shares[COMPUTE]) if usage.shares else "-"
+    yield "time in compute", percent(usage.device_shares[COMPUTE]) if usage.shares else "-"
     yield "verdict", SUMMARIES[status.verdict.cause]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from statistics import fmean, median_low
+from statistics import median_low
 
 from orchestrator.monitor.accounts import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record, combine_gauges
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
@@ -26,6 +26,10 @@ CAUSES = {
     SLOT_WAIT: "waiting for a GPU or the queue",
     FAILED: "jobs that failed",
 }
+# Where a GPU's own time is known, it takes the place of the host's in these phases.
+HOST_BOUND = "host_bound"
+_STEPPING = (COMPUTE, INPUT, CORE_WAIT)
+_ON_A_GPU = {COMPUTE: "the GPU computes", HOST_BOUND: "host-bound steps"}
 
 # A slow slot takes so many times as long in all. Warming up, a stall or chance gives no such row as this.
 _SLOW_FACTOR = 1.3
@@ -57,6 +61,28 @@ class SlotUsage:
     frames: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     readings: list[dict[str, float]] = field(default_factory=list)
+    watched_seconds: float = 0.0
+    """Of the host in steps, in those iterations in which the GPU's time is known."""
+    gpu_seconds: float = 0.0
+
+    def watch_gpu(self, entry: Record) -> None:
+        """Not in a worker's first jobs, where the card waits for kernels to be compiled and checked."""
+        seconds, timed = entry["seconds"], entry.get("device_seconds")
+        gauge = entry.get("gauges", {}).get("gpu_utilisation")
+        if STARTUP in seconds or (timed is None and gauge is None):
+            return
+        stepping = seconds.get(COMPUTE, 0.0) + seconds.get(INPUT, 0.0) + seconds.get(CORE_WAIT, 0.0)
+        # Steps that share a card overlap, so their times do not add up.
+        if timed is None or ("at_once" in entry and gauge is not None):
+            busy = gauge / 100 * (stepping + seconds.get(LOAD, 0.0) + seconds.get(SAVE, 0.0))
+        else:
+            busy = timed / entry.get("at_once", 1)
+        self.watched_seconds += stepping
+        self.gpu_seconds += min(busy, stepping)
+
+    @property
+    def gpu_busy(self) -> float | None:
+        return _gpu_busy([self], shares_of(self.seconds))
 
     @cached_property
     def gauges(self) -> dict[str, float]:
@@ -66,6 +92,13 @@ class SlotUsage:
     def frames_per_second(self) -> float | None:
         """While it computes."""
         return self.frames / spent if (spent := self.seconds.get(COMPUTE)) else None
+
+
+def _gpu_busy(slots: Sequence[SlotUsage], shares: Mapping[str, float]) -> float | None:
+    """The share of all their time in which the cards compute. Unwatched steps count as the others."""
+    if not (watched := sum(slot.watched_seconds for slot in slots)):
+        return None
+    return sum(slot.gpu_seconds for slot in slots) / watched * sum(shares[cause] for cause in _STEPPING)
 
 
 @dataclass(frozen=True)
@@ -91,12 +124,15 @@ class Usage:
                     slot.jobs += entry["jobs"]
                     slot.frames += entry["frames"]
                     slot.host, slot.device = entry["host"], entry["device"]
+                    slot.watch_gpu(entry)
                 if "gauges" in entry:
                     slot.readings.append(entry["gauges"])
         self.slots = [slots[number] for number in sorted(slots)]
         self.seconds = {cause: sum(slot.seconds.get(cause, 0.0) for slot in self.slots) for cause in CAUSES}
         self.seconds[SLOT_WAIT] += sum(stalled)
         self.shares = shares_of(self.seconds)
+        self.gpu_busy = _gpu_busy(self.slots, self.shares)
+        self.labels = CAUSES if self.gpu_busy is None else CAUSES | _ON_A_GPU
         self.wall_seconds: float = sum(each["end"] - each["start"] for each in accounts) + max(
             stalled, default=0
         )
@@ -108,13 +144,26 @@ class Usage:
         self.is_estimated = estimates > _NEGLIGIBLE_SHARE_OF_ESTIMATES * len(accounts)
 
     @cached_property
-    def gpu_utilisation(self) -> float | None:
-        """Without a worker's first jobs, in which the card waits for kernels to be chosen or compiled."""
-        warm = (
-            each for account in self.accounts for each in account["slots"] if STARTUP not in each["seconds"]
-        )
-        found = [busy for each in warm if (busy := each.get("gauges", {}).get("gpu_utilisation")) is not None]
-        return fmean(found) if found else None
+    def device_shares(self) -> dict[str, float]:
+        """As `shares`, but by the time that the GPUs compute, where that is known."""
+        if (busy := self.gpu_busy) is None:
+            return self.shares
+        compute, waiting = self.shares[COMPUTE], self.shares[INPUT] + self.shares[CORE_WAIT]
+        found = {COMPUTE: busy, HOST_BOUND: max(0.0, compute - busy)}
+        found |= {cause: share for cause, share in self.shares.items() if cause != COMPUTE}
+        # A wait of the host costs nothing while the card works through earlier steps.
+        if busy > compute and waiting:
+            for cause in (INPUT, CORE_WAIT):
+                found[cause] *= max(0.0, 1 - (busy - compute) / waiting)
+        return found
+
+    @property
+    def fast_paths(self) -> list[str] | None:
+        """Those that every GPU took in the latest iteration that tells."""
+        for account in reversed(self.accounts if self.on_gpus else []):
+            if taken := [set(each["fast_paths"]) for each in account["slots"] if "fast_paths" in each]:
+                return sorted(set.intersection(*taken))
+        return None
 
     def laggard(self) -> Laggard | None:
         """The slowest device, if it is clearly and steadily slower than the others."""

@@ -1,17 +1,19 @@
 """Names the largest loss of slot time, with its figure and its remedy, or calls the run healthy."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from orchestrator.monitor.accounts import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record
-from orchestrator.monitor.usage import CAUSES, Usage, percent
+from orchestrator.monitor.usage import HOST_BOUND, Usage, percent
 from orchestrator.options import Options
 from orchestrator.schedule import in_whole_waves
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
 from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
 from orchestrator.slots.wording import counted, format_duration
+from orchestrator.user_module import is_user_module
 
 HEALTHY, UNKNOWN, SLOW_SLOT, GPU_UNDERUSED = "healthy", "unknown", "slow_slot", "gpu_underused"
 
@@ -26,7 +28,7 @@ SUMMARIES = {
     UNFILLED_WAVE: "unfilled waves",
     SLOW_SLOT: "a slow slot",
     SLOWEST_JOB: "uneven jobs",
-    GPU_UNDERUSED: "underused GPUs",
+    GPU_UNDERUSED: "host-bound steps",
     STARTUP: "short blocks",
     FAILED: "failed jobs",
 }
@@ -41,14 +43,14 @@ _LEAST_TOLERABLE_COMPUTE = 0.50
 # These causes are counted, and chance has no part in them.
 _GROSS_COUNTED_LOSSES = {UNFILLED_WAVE: 0.15, SLOT_WAIT: 0.15}
 _ITERATIONS_AFTER_A_WAIT = 3
-_LOW_GPU_UTILISATION = 50.0
+_MOST_MINIBATCH_GROWTH = 4
 # What an iteration costs, however short it is; and the share of the compute that the advice brings it to.
 _FIXED_COSTS = (MERGE, SAVE, LOAD, ORCHESTRATION)
 _FIXED_SHARE_AIMED_AT = 0.04
 _LEAST_USEFUL_GROWTH = 1.3
 _MOST_READERS_ADVISED = 16
 # Those that are not simply a cause of the accounts.
-_LOSSES = {MERGE: "merging, saving and loading", SLOW_SLOT: "a slow slot", GPU_UNDERUSED: "underused GPUs"}
+_LOSSES = {MERGE: "merging, saving and loading", SLOW_SLOT: "a slow slot", GPU_UNDERUSED: "host-bound steps"}
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def _set(changes: Mapping[str, object]) -> str:
 
 class _Judge:
     def __init__(self, usage: Usage, setting: Setting) -> None:
-        self._usage, self._shares = usage, usage.shares
+        self._usage, self._shares = usage, usage.device_shares
         self._setting, self._options = setting, _with_defaults(setting.options)
         self._laggard = usage.laggard()
         first = usage.accounts[0]["iteration"] if usage.accounts else 0
@@ -142,7 +144,7 @@ class _Judge:
             UNFILLED_WAVE: self._unfilled_waves,
             SLOW_SLOT: self._slow_slot,
             SLOWEST_JOB: self._uneven_jobs,
-            GPU_UNDERUSED: self._underused_gpus,
+            GPU_UNDERUSED: self._host_bound,
             STARTUP: self._startup,
             FAILED: self._failures,
         }
@@ -175,11 +177,7 @@ class _Judge:
             losses[SLOW_SLOT] = shares[SLOWEST_JOB] + slowness
         else:
             losses[SLOWEST_JOB] = shares[SLOWEST_JOB]
-        if (busy := self._usage.gpu_utilisation) is not None and busy < _LOW_GPU_UTILISATION:
-            # A card also rests while its job waits, which is then the cause to name.
-            in_jobs = shares[COMPUTE] + shares[INPUT] + shares[CORE_WAIT]
-            if shares[COMPUTE] >= _LEAST_HEALTHY_COMPUTE * in_jobs:
-                losses[GPU_UNDERUSED] = shares[COMPUTE] - in_jobs * busy / 100
+        losses[GPU_UNDERUSED] = shares.get(HOST_BOUND, 0.0)
         return losses
 
     def _lead(self, subject: str, *causes: str) -> str:
@@ -191,8 +189,11 @@ class _Judge:
         if self._usage.is_estimated:
             lead = self._lead("Healthy, as far as older records tell: slots run jobs", COMPUTE)
             return Verdict(HEALTHY, f"{lead}. Those do not show what a job waits for.")
-        text = self._lead("Healthy: slots compute", COMPUTE)
-        named = _LOSSES.get(cause) or CAUSES[cause]
+        if self._usage.on_gpus and self._usage.gpu_busy is None:
+            lead = self._lead("Healthy, as far as the host can tell: it runs steps", COMPUTE)
+            return Verdict(HEALTHY, f"{lead}. How long the GPUs compute has not been measured.")
+        text = self._lead(f"Healthy: {'the GPUs' if self._usage.on_gpus else 'slots'} compute", COMPUTE)
+        named = _LOSSES.get(cause) or self._usage.labels[cause]
         if loss >= _LOSS_WORTH_A_WORD * self._running:
             seconds = f"{loss * self._usage.wall_seconds:.1f} s"
             return Verdict(HEALTHY, f"{text}. The largest loss ({named}) comes to only {seconds}.")
@@ -236,8 +237,12 @@ class _Judge:
 
     def _short_iterations(self) -> Verdict:
         usage, jobs = self._usage, max(1, self._usage.jobs)
-        text = self._lead("Merging, saving and loading models take", *_FIXED_COSTS)
-        text += f": iterations are too short, with {usage.seconds[COMPUTE] / jobs:.2g} s of compute in a job"
+        subject = "Merging, saving and loading models take"
+        if usage.on_gpus:
+            subject = "The GPUs wait for the hand-over of models (merging, saving and loading)"
+        seconds = self._shares[COMPUTE] * sum(usage.seconds.values()) / jobs
+        text = self._lead(subject, *_FIXED_COSTS)
+        text += f": iterations are too short, with {seconds:.2g} s of compute in a job"
         fixed = sum(self._shares[cause] for cause in _FIXED_COSTS)
         wanted = fixed / max(self._shares[COMPUTE], 1e-9) / _FIXED_SHARE_AIMED_AT
         # An epoch keeps a piece for each job of the widest iteration.
@@ -300,12 +305,30 @@ class _Judge:
         remedy = "Their logs say why; jobs.jsonl marks them with more than one attempt."
         return Verdict(FAILED, f"{self._lead('Jobs that failed and ran again take', FAILED)}. {remedy}")
 
-    def _underused_gpus(self) -> Verdict:
-        busy = self._usage.gpu_utilisation
-        text = f"The GPUs are only {busy:.0f}% busy while jobs run: a step is too small to fill a card."
-        larger = "raise minibatch_size and retune the learning rate"
-        several = fmean(self._setting.jobs) > self._slots
-        if self._options["jobs_per_gpu"] == 1 and several:
+    def _host_bound(self) -> Verdict:
+        busy, lost = self._shares[COMPUTE], self._shares[HOST_BOUND]
+        text = self._lead("The GPUs compute only", COMPUTE) + f": host-bound steps take {percent(lost)}"
+        growth = 2 ** math.ceil(math.log2(min(1 + lost / max(busy, 1e-9), _MOST_MINIBATCH_GROWTH)))
+        changes: dict[str, Any] = {"minibatch_size": self._options["minibatch_size"] * growth}
+        remedy = f"{_set(changes)} and retune the learning rate"
+        if self._options["jobs_per_gpu"] == 1 and fmean(self._setting.jobs) > self._slots:
+            remedy = f"Set jobs_per_gpu=auto, or {remedy.removeprefix('Set ')}"
             changes = {"jobs_per_gpu": "auto"}
-            return Verdict(GPU_UNDERUSED, f"{text} {_set(changes)}, or {larger}.", changes)
-        return Verdict(GPU_UNDERUSED, f"{text} {larger.capitalize()}.")
+        if fallback := self._fallback():
+            text, remedy = f"{text}, {fallback[0]}", f"{fallback[1]}; or else {remedy[0].lower()}{remedy[1:]}"
+        return Verdict(GPU_UNDERUSED, f"{text}. {remedy}.", changes)
+
+    def _fallback(self) -> tuple[str, str] | None:
+        """What the steps run without, and what to do about it."""
+        taken, options = self._usage.fast_paths, self._setting.options
+        expected = {"graph": "a CUDA graph"}
+        if options.get("objective") != "ce":
+            expected["kernel"] = "the forward-backward kernel"
+        if taken is None or not (missing := [name for path, name in expected.items() if path not in taken]):
+            return None
+        # A worker chooses its paths in its first job.
+        opening = max((each["iteration"] for each in self._usage.accounts if each["opens_block"]), default=0)
+        remedy = f"See log/train.{opening}.*.log for why"
+        if "graph" not in taken and is_user_module(str(options.get("model"))):
+            remedy = f"Give the module's class `capturable = True`, and if it has that, s{remedy[1:]}"
+        return f"as they run without {' or '.join(missing)}", remedy

@@ -15,8 +15,8 @@ from orchestrator.train.shelf import Shelf
 JOB_SECONDS = 30
 
 
-def fabricate(root, slots=4, pieces=4375, done=1.0):
-    """`done` is the share of the iterations that have run."""
+def fabricate(root, slots=4, pieces=4375, done=1.0, busy=0.99):
+    """`done` is the share of the iterations that have run, and `busy` that of the steps' time on the card."""
     experiment, chance = Experiment(root), random.Random(0)
     options = Options(num_jobs_initial=3, num_jobs_final=18, num_epochs=6)
     schedule = make_schedule(options, pieces)
@@ -28,6 +28,7 @@ def fabricate(root, slots=4, pieces=4375, done=1.0):
             slot = free.index(min(free))
             phases = {"compute": chance.gauss(JOB_SECONDS, 0.5), "input": chance.expovariate(1), "save": 0.3}
             ran.append(_job(row.iteration, job, slot, free[slot], phases, objective))
+            ran[-1] |= {"fast_paths": ["graph", "kernel"], "device_seconds": busy * phases["compute"]}
             free[slot] = ran[-1]["end"]
             seconds[slot].update(phases)
         merge = 0.2 * row.jobs
@@ -56,7 +57,8 @@ def as_released(exp):
     (exp / "iterations.jsonl").unlink()
     records = list(read_records(exp / "jobs.jsonl"))
     for record in records:
-        del record["seconds"], record["gauges"]
+        for name in ("seconds", "gauges", "fast_paths", "device_seconds"):
+            del record[name]
     write_records(exp / "jobs.jsonl", records)
 
 

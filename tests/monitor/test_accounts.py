@@ -106,6 +106,60 @@ def test_a_loss_of_a_few_seconds_has_to_be_gross(durations, extra, briefly, at_l
         assert judge(usage, Setting({}, [len(durations)] * count)).cause == cause
 
 
+def on_a_gpu(seconds, device_seconds, gauge=None, paths=("graph", "kernel"), at_once=1):
+    """Four iterations of one card."""
+    job = {"slot": 0, "host": "here", "device": "GPU-0", "frames": 400_000, "start": 0, "end": 10}
+    job |= {"device_seconds": device_seconds, "fast_paths": list(paths)}
+    job["gauges"] = {} if gauge is None else {"gpu_utilisation": gauge}
+    accounts = [
+        account_for(k, 0, sum(seconds.values()), -1.0, [job] * at_once, {0: dict(seconds)}) for k in range(4)
+    ]
+    return Usage([{**each, "opens_block": each["iteration"] == 2, "obstacles": []} for each in accounts])
+
+
+@pytest.mark.parametrize(
+    ("usage", "options", "cause", "words"),
+    [
+        (on_a_gpu({"compute": 10}, 9.5), {}, "healthy", "the GPUs compute 95% of the time"),
+        (
+            on_a_gpu({"compute": 10}, 3, gauge=99),
+            {},
+            "gpu_underused",
+            "only 30% of the time: host-bound steps take 70%. Set minibatch_size=64 and",
+        ),
+        (on_a_gpu({"compute": 10}, 7), {}, "gpu_underused", "minibatch_size=32"),
+        (
+            on_a_gpu({"compute": 10}, None, 60, ()),
+            {},
+            "gpu_underused",
+            "graph or the forward-backward kernel. See log/train.2.*.log",
+        ),
+        (
+            on_a_gpu({"compute": 10}, None, 60, ()),
+            {"objective": "ce"},
+            "gpu_underused",
+            "without a CUDA graph. See",
+        ),
+        (
+            on_a_gpu({"compute": 10}, None, 60, ["kernel"]),
+            {"model": "net.py:Net"},
+            "gpu_underused",
+            "capturable = True",
+        ),
+        (on_a_gpu({"compute": 10}, None), {}, "healthy", "has not been measured"),
+        (on_a_gpu({"compute": 10}, 5, gauge=55, at_once=2), {}, "gpu_underused", "only 55%"),
+        (on_a_gpu({"compute": 1, "input": 9}, 9.6), {}, "healthy", "compute 96%"),
+        (on_a_gpu({"compute": 1, "input": 9}, 3), {}, "input", "input 70% of the time"),
+        (on_a_gpu({"compute": 8, "save": 1, "merge": 1}, 8), {}, "merge", "Set samples_per_iter=2500000."),
+        (on_a_gpu({"compute": 5, "load": 5}, None, 50), {}, "merge", "hand-over"),
+    ],
+)
+def test_on_a_gpu_the_verdict_goes_by_the_time_that_it_computes(usage, options, cause, words):
+    verdict = judge(usage, Setting(options, [1] * 4000))
+    assert verdict.cause == cause and words in verdict.text
+    assert sum(usage.device_shares.values()) == pytest.approx(1)
+
+
 def test_a_gpu_is_not_underused_for_its_warm_up():
     accounts = [iteration([60], 1, 0, startup=1), iteration([10], 1, 1)]
     for account, busy in zip(accounts, (3, 90), strict=True):

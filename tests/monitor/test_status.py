@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from orchestrator.cli.status import main
 from orchestrator.errors import KorchError
 from orchestrator.monitor.events import EventLog
+from orchestrator.monitor.report import render_report
 from orchestrator.monitor.status import Standing, Status
 from orchestrator.records import read_records, write_records
 from orchestrator.workflow.publisher import Publisher
@@ -129,6 +130,15 @@ def test_each_stage_before_the_end(project, status):
         found = status(project.exp)
         assert [found[key] for key in ("state", "stage", "iteration")] == ["stopped", stage, iteration]
     assert found["dev"]["iteration"] == 3 and f"{found['dev']['wer']:.2f}% after 3" in found["shown"]
+
+
+def test_a_card_that_waits_for_its_host_is_nowhere_shown_as_busy(tmp_path, status):
+    experiment = fabricate(tmp_path / "exp", slots=1, pieces=35, busy=0.33)
+    found = status(experiment.root)
+    assert found["time_shares"]["compute"] > 0.9 and found["gpu_busy"] == pytest.approx(0.31, abs=0.01)
+    assert (found["cause"], found["advice"]) == ("gpu_underused", {"jobs_per_gpu": "auto"})
+    for shown in (found["shown"], render_report(look_at(experiment.root)).partition("<main>")[2]):
+        assert "host-bound steps" in shown and not re.search(r"[ >]9\d(\.\d)?%", shown)
 
 
 def test_an_experiment_of_the_first_release_is_estimated_from_its_jobs(tmp_path, status):
