@@ -1,12 +1,16 @@
-"""What a dev WER after every iteration costs the training, on one slot with one spare core.
+"""What the dev curve costs a training that has a slot on each of two cores.
 
     .venv/bin/python -m benchmarks.background_wer [EPOCHS]
 
-A machine's speed drifts by more than is to be measured. So several trainings of the digits recipe take turns,
-an iteration at a time, and each is timed over all its turns, from the start of its block to the end. An
-evaluator is suspended outside the turns of its training.
+The digits recipe as it is has its slots measure at the end. With EPOCHS, it gets the separate process of a
+long block, however short it is.
+
+A machine's speed drifts by more than is to be measured. So a training with the curve and one without take
+turns, an iteration at a time, and the evaluator is suspended outside its own training's turns. The turns in
+which it rests show how far two equal trainings differ.
 """
 
+import math
 import os
 import shutil
 import signal
@@ -18,151 +22,146 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
+from statistics import stdev
 from typing import Any
 from unittest import mock
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.measure import measure
-from orchestrator.evaluation.history import History
+from orchestrator.evaluation.budget import Budget
+from orchestrator.evaluation.history import History, with_wer
 from orchestrator.experiment import Experiment
+from orchestrator.records import read_records
 from orchestrator.slots.spare import SpareWorker
+from orchestrator.slots.timesheet import SLOT_WAIT
 from orchestrator.train.checkpoint import read_model
 from orchestrator.train.shelf import Shelf
-from orchestrator.workflow import pools  # noqa: F401 (or the first training would pay for the import)
 from orchestrator.workflow.actions import Actions
 from orchestrator.workflow.orders import Orders
 from orchestrator.workflow.steps import LAST_BLOCK
 
 ROOT = Path(__file__).parent.parent
+SLOTS = 2
+MOST_COST = 0.03
 
-
-class Blocking(SpareWorker):
-    """As a trainer that reports between its iterations."""
-
-    def begin(self, payload: dict[str, Any], log: Path) -> None:
-        super().begin(payload, log)
-        while (result := super().result()) is None:
-            time.sleep(0.002)
-        self._result = result
-
-    def result(self) -> dict[str, Any]:
-        return self._result
-
-
-class Hanging(SpareWorker):
-    fate = signal.SIGSTOP
-
-    def begin(self, payload: dict[str, Any], log: Path) -> None:
-        super().begin(payload, log)
-        os.kill(self._process.pid, self.fate)
-
-
-class Crashing(Hanging):
-    fate = signal.SIGKILL
-
-
-WAYS = {
-    "wer_every=0": None,
-    "background": SpareWorker,
-    "wer_every=0 again": None,
-    "blocking": Blocking,
-    "hung": Hanging,
-    "crashing": Crashing,
-}
 own = threading.local()
 
 
 class Training:
-    def __init__(self, root: Path, kind: type[SpareWorker] | None, line: deque["Training"]) -> None:
-        self.experiment, self._kind, self._line = Experiment(root), kind, line
+    def __init__(self, root: Path, wer_every: int, line: deque["Training"]) -> None:
+        self.experiment, self._line = Experiment(root), line
         self.turn = threading.Semaphore(0)
-        self.seconds = 0.0
+        self.seconds: list[float] = []
+        self.rested: list[bool] = []
+        """For each turn, whether the evaluator did."""
         self._worker: SpareWorker | None = None
+        self._used = 0.0
+        Shelf(self.experiment.models).rewind(0)
+        orders = Orders.read(self.experiment)
+        options = orders.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
+        self._actions = Actions(replace(orders, options=options), LAST_BLOCK, SLOTS)
 
     def hire(self, *arguments: Any) -> SpareWorker:
-        assert self._kind
-        self._worker = self._kind(*arguments)
+        self._worker = SpareWorker(*arguments)
         return self._worker
 
     def run(self) -> None:
         own.training = self
-        Shelf(self.experiment.models).rewind(0)
-        orders = Orders.read(self.experiment)
-        changes = {"exp": self.experiment.root, "wer_every": 1 if self._kind else 0, "exit_stage": None}
-        actions = Actions(replace(orders, options=orders.options.model_copy(update=changes)), LAST_BLOCK, 1)
         self._begin_turn()
         try:
-            actions.train_block(1, 1)
+            self._actions.train_block(1, 1)
         finally:
-            self._end_turn()
+            self._end_turn(rested=False)
 
     def give_way(self, *_: object) -> None:
         self._signal(signal.SIGSTOP)
+        before, self._used = self._used, self._worker.cpu_seconds() if self._worker else 0.0
+        self._actions._timesheet.idle_as(SLOT_WAIT)  # which earns the evaluator nothing
         self._line.append(self)
-        self._end_turn()
+        self._end_turn(rested=self._used == before)
         self._begin_turn()
         self._signal(signal.SIGCONT)
 
+    def checksum(self) -> str:
+        shelf = Shelf(self.experiment.models)
+        return read_model(shelf.model(shelf.kept()[-1])).checksum
+
     def _begin_turn(self) -> None:
         self.turn.acquire()
-        self.seconds -= time.perf_counter()
+        self._began = time.perf_counter()
 
-    def _end_turn(self) -> None:
-        self.seconds += time.perf_counter()
+    def _end_turn(self, *, rested: bool) -> None:
+        self.seconds.append(time.perf_counter() - self._began)
+        self.rested.append(rested)
         if self._line:
             self._line.popleft().turn.release()
 
     def _signal(self, number: int) -> None:
-        if self._worker and not isinstance(self._worker, Hanging):
+        if self._worker:
             os.kill(self._worker._process.pid, number)
 
 
-def main(epochs: int = 8) -> Comparison:
+def take_turns(scratch: Path, options: list[str]) -> tuple[Training, Training]:
+    """One with the curve, and one without."""
+    first, line = scratch / "first", deque[Training]()
+    measure(
+        ["snakemake", "--cores", SLOTS, "--config", f"exp={first}", "exit_stage=0", *options], ROOT, SLOTS
+    )
+    every = Orders.read(Experiment(first)).options.wer_every
+    curve, plain = (Training(shutil.copytree(first, scratch / str(k)), k, line) for k in (every, 0))
+    line.append(plain)
+    with (
+        mock.patch("orchestrator.evaluation.background.SpareWorker", curve.hire),
+        mock.patch(
+            "orchestrator.monitor.progress.show_progress", lambda *_: nullcontext(own.training.give_way)
+        ),
+        open(os.devnull, "w") as nowhere,
+        redirect_stderr(nowhere),
+        ThreadPoolExecutor(2) as threads,
+    ):
+        curve.turn.release()
+        list(threads.map(Training.run, (curve, plain)))
+    if curve.checksum() != plain.checksum():
+        raise SystemExit("measuring the dev set has changed the model")
+    return curve, plain
+
+
+def compare(name: str, curve: Training, plain: Training) -> tuple[float, float]:
+    """The seconds of each, without the first turn, in which the workers start."""
+    turns = list(zip(curve.seconds, plain.seconds, curve.rested, strict=True))[1:]
+    slow, base = sum(curve.seconds[1:]), sum(plain.seconds[1:])
+    equal = [(one, other) for one, other, rested in turns if rested]
+    error = stdev(one - other for one, other in equal) * math.sqrt(len(turns)) / base
+    bias = sum(one for one, _ in equal) / sum(other for _, other in equal) - 1
+    charged = sum(
+        sum(each["cpu_seconds"].values()) for each in read_records(curve.experiment.evaluator_ledger)
+    )
+    records = History(curve.experiment).comparable()
+    print(
+        f"{name}: {slow / base - 1:+.1%} ± {error:.1%} of {base:.1f} s, "
+        f"and {bias:+.1%} in the {len(equal)} of {len(turns)} turns without an evaluation.\n"
+        f"  {len(records)} objectives and {len(with_wer(records))} WERs for {charged:.2f} CPU-seconds, "
+        f"{charged / SLOTS / base:.1%} of the slots' time.",
+        flush=True,
+    )
+    return slow, base
+
+
+def main(epochs: int = 40) -> Comparison:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    line: deque[Training] = deque()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:SLOTS])
     with tempfile.TemporaryDirectory() as scratch:
-        first = Path(scratch, "first")
-        options = [f"exp={first}", f"num_epochs={epochs}", "samples_per_iter=20000", "exit_stage=1"]
-        measure(["snakemake", "--cores", 2, "--config", *options], ROOT, cores=2)
-        trainings = {
-            way: Training(shutil.copytree(first, Path(scratch, way)), kind, line)
-            for way, kind in WAYS.items()
-        }
-        line.extend(trainings.values())
-        os.sync()
-        with (
-            mock.patch(
-                "orchestrator.evaluation.background.SpareWorker", lambda *given: own.training.hire(*given)
-            ),
-            mock.patch(
-                "orchestrator.monitor.progress.show_progress", lambda *_: nullcontext(own.training.give_way)
-            ),
-            open(os.devnull, "w") as nowhere,
-            redirect_stderr(nowhere),
-            ThreadPoolExecutor(len(WAYS)) as threads,
-        ):
-            line.popleft().turn.release()
-            list(threads.map(Training.run, trainings.values()))
-        report(trainings)
-    samples = {
-        "background": [trainings["background"].seconds],
-        "wer_every=0": [trainings[way].seconds for way in ("wer_every=0", "wer_every=0 again")],
-    }
-    return Comparison("seconds of training", samples, more_is_better=False)
-
-
-def report(trainings: dict[str, Training]) -> None:
-    base = (trainings["wer_every=0"].seconds + trainings["wer_every=0 again"].seconds) / 2
-    checksums = []
-    print(f"{'':<18}{'seconds':>8}{'slower':>8}{'WERs':>10}  tensors")
-    for way, training in trainings.items():
-        shelf = Shelf(training.experiment.models)
-        last = shelf.kept()[-1]
-        checksums.append(read_model(shelf.model(last)).checksum)
-        wers = f"{len(History(training.experiment).comparable())} of {last}"
-        tensors = "same" if checksums[-1] == checksums[0] else "OTHER"
-        print(f"{way:<18}{training.seconds:>8.2f}{training.seconds / base - 1:>+8.1%}{wers:>10}  {tensors}")
+        short = compare("On the slots", *take_turns(Path(scratch, "short"), []))
+        options = [f"num_epochs={epochs}", f"num_jobs_final={SLOTS}", "samples_per_iter=30000"]
+        with mock.patch.object(Budget, "affords_start", lambda *_: True):
+            slow, base = compare("In a process", *take_turns(Path(scratch, "long"), options))
+    return Comparison(
+        "seconds of training",
+        {"with the dev curve": [slow], "wer_every=0": [base]},
+        more_is_better=False,
+        target=round(1 / (1 + MOST_COST), 3),
+        details={"the ratio in a short block": short[1] / short[0]},
+    )
 
 
 if __name__ == "__main__":
