@@ -42,7 +42,7 @@ def stages(out, scratch, card):
     return [
         [[part("host", 50, "tests.gpu.host")], [training("large-egs", 50, folder="large")]],
         [[training("large", 90)]],
-        [[benchmark("peak", 65), profile], [benchmark("feeding", 65)]],
+        [[benchmark("peak", 65), profile], [benchmark("feeding", 65, 3 if card else 1)]],
         [[benchmark("hand-over", 100, *([2] if card else [2, 128, 0.1, 2]))]],
         # Last, since they take all the time that the others leave.
         [[tests], [training("ctc", 260)], [training("lfmmi", 260)], [benchmark("launches", 260)]],

@@ -11,6 +11,7 @@ from statistics import fmean
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from tests.gpu.speech import CORPUS, cut_corpus
+from tests.slots.processes import KORCH
 from tests.workflow.project import Project, kill
 
 ON_GPU = "KORCH_HELD_GPUS" in os.environ
@@ -26,7 +27,7 @@ CPU_OPTIONS = {
     "speeds": 1,
     "hidden_dim": 32,
     "num_hidden_layers": 2,
-    "num_epochs": 3,
+    "num_epochs": 5,
     "samples_per_iter": 2500,
     "minibatch_size": 2,
     "max_models_combine": 2,
@@ -39,7 +40,8 @@ CPU_OPTIONS = {
 
 def open_project(directory, **options):
     project, corpus = Project(directory), Path(os.environ["KORCH_TEST_DATA"], CORPUS)
-    subprocess.run([sys.executable, "-m", "orchestrator", "init", directory], check=True, stdout=sys.stderr)
+    if not directory.exists():
+        subprocess.run([*KORCH, "init", directory], check=True, stdout=subprocess.DEVNULL)
     if ON_GPU:
         project.env["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
     else:
@@ -115,7 +117,10 @@ def open_large(directory):
     # A job is at most an epoch over the number of jobs. Nine speeds make it as long as on a large corpus.
     speeds = ",".join(f"{0.9 + 0.025 * step:g}" for step in range(9))
     jobs = {"speeds": speeds, "num_jobs_initial": 2, "num_jobs_final": 2, "samples_per_iter": 4_000_000}
-    return open_project(directory, recipe="mini_librispeech_large", num_epochs=100, num_blocks=1, **jobs)
+    project = open_project(directory, recipe="mini_librispeech_large", num_epochs=100, num_blocks=1, **jobs)
+    if not ON_GPU:
+        project.options["bottleneck_dim"] = 8
+    return project
 
 
 def pace(jobs, samples):
@@ -157,7 +162,7 @@ def measure_large(directory):
         one, other = ("-" if each[name] is None else f"{each[name]:,.1f}" for each in (whole, warm))
         print(f"{name:<30}{one:>16}{other:>18}")
     print(f"peak memory on the card: {max(record['peak_memory'] for record in records) / 2**30:.1f} GiB")
-    subprocess.run([sys.executable, "-m", "orchestrator", "status", project.exp], stdout=sys.stderr)
+    subprocess.run([*KORCH, "status", project.exp], stdout=sys.stderr)
     check_devices(records)
     require(not ON_GPU or whole["% busy, by device_seconds"], "the jobs gave no device_seconds")
 
