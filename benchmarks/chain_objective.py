@@ -17,23 +17,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Comparison, alternate, run_benchmark, shared_data
+from benchmarks.made_up import made_up_graphs, made_up_job
 from orchestrator.chain.graphs import GraphMaker
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.options import Options
 from orchestrator.recipe import read_inputs, resolve_options
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.chain_batches import Supervisor
 from orchestrator.train.cpu import tune_for_cpu
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import collate
-from orchestrator.train.models import build_network
 from orchestrator.train.objectives.lfmmi import lfmmi
-from orchestrator.train.optimizers import build_optimizer
-from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.step import run_steps
 
-FEATURE_DIM = 40
 AN4_FRAMES, AN4_WORDS = 267, range(4, 8)
 # The size of Kaldi's TDNN-F recipes for hundreds of hours.
 KALDI_SIZE = {"hidden_dim": 1536, "bottleneck_dim": 160, "num_hidden_layers": 14}
@@ -62,14 +56,10 @@ class PeakMemory(TorchDispatchMode):
 
 class Case:
     def __init__(self, maker: GraphMaker, transcripts: Sequence[Any], frames: int, options: Options) -> None:
-        self._lane, self._options, self._pdfs = Lane(Device("cpu")), options, maker.tree.num_pdfs
-        device, random = self._lane.device, np.random.default_rng(0)
-        self._payload = {**job_settings(options), "piece": 0, "precision": device.fastest_precision()}
-        features = list(random.standard_normal((len(transcripts), frames, FEATURE_DIM), np.float32))
-        plain = collate(features, transcripts, options.frame_subsampling_factor, device)
-        self._minibatch = Supervisor(maker, self._payload, device).supervise(plain, transcripts)
-        shape = len(transcripts), plain.output_counts[0], 2 * self._pdfs
-        self._logits = torch.randn(shape).to(DTYPES[self._payload["precision"]]).requires_grad_()
+        self._lane, self._options, self._examples = Lane(Device("cpu")), options, (frames, maker, transcripts)
+        _, _, self._minibatch, _, payload = made_up_job(options, self._lane.device, *self._examples)
+        shape = len(transcripts), self._minibatch.output_counts[0], 2 * maker.tree.num_pdfs
+        self._logits = torch.randn(shape).to(DTYPES[payload["precision"]]).requires_grad_()
         self.arcs = len(maker.denominator()[0].weights)
 
     def objective(self) -> None:
@@ -82,14 +72,11 @@ class Case:
 
     def parts_of_a_step(self, repeats: int, **size: int) -> tuple[list[float], list[float]]:
         """CPU seconds of the objective, and of the rest."""
-        description = network_options(self._options) | size
-        description |= {"feature_dim": FEATURE_DIM, "num_pdfs": self._pdfs}
-        network, payload = build_network(description), self._payload
-        optimizer = build_optimizer(network, description, payload)
-        optimizer.start_job(0, 1e-4, 0.1, DTYPES[payload["precision"]])
+        options = self._options.model_copy(update=size)
+        network, optimizer, minibatch, *rest = made_up_job(options, self._lane.device, *self._examples)
 
         def step() -> None:
-            run_steps(self._lane, network, optimizer, [self._minibatch], description, payload, JobContext())
+            run_steps(self._lane, network, optimizer, [minibatch], *rest, JobContext())
 
         step()
         own, whole = alternate(repeats, lambda: seconds(self.objective), lambda: seconds(step))
@@ -114,14 +101,6 @@ def an4_case() -> Case:
     usual = [np.array([*map(words.index, each)]) for each in text if len(each) in AN4_WORDS]
     maker = GraphMaker.estimate(lexicon, text, words, options)
     return Case(maker, usual[: options.minibatch_size], AN4_FRAMES, options)
-
-
-def made_up_graphs(phones: int, histories: int) -> GraphMaker:
-    random, options = np.random.default_rng(0), Options(objective="lfmmi", num_extra_lm_states=histories)
-    spellings = random.integers(phones, size=(100 * phones, 4))
-    lexicon = Lexicon({str(word): [tuple(map(str, each))] for word, each in enumerate(spellings)})
-    text = random.integers(len(spellings), size=(120 * phones, 10)).astype(str).tolist()
-    return GraphMaker.estimate(lexicon, text, lexicon.pronunciations, options)
 
 
 def made_up_case(maker: GraphMaker, frames: int) -> Case:

@@ -20,18 +20,16 @@ from benchmarks.measure import frames_per_second
 from orchestrator.experiment import TRAIN, Experiment
 from orchestrator.options import Options
 from orchestrator.recipe import read_config
-from orchestrator.train.augment import spec_augment
 from orchestrator.train.checkpoint import read_model
 from orchestrator.train.cpu import tune_for_cpu
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import open_examples
 from orchestrator.train.lane import Lane
-from orchestrator.train.models.network import Dropout
-from orchestrator.train.objectives.ctc import ctc
 from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.plan import plan_training
 from orchestrator.train.settings import job_settings
 from orchestrator.train.shelf import Shelf
+from orchestrator.train.stepper import Stepper
 from tests.workflow.project import ROOT, Project, cleaning_up
 
 SLOTS = 2
@@ -55,18 +53,17 @@ def train_rank(rank: int, exp: Path, meeting: Path, results: multiprocessing.Sim
     optimizer, precision = build_optimizer(network, description, payload), lane.device.fastest_precision()
     optimizer.start_job(0, options.final_effective_lrate, options.weight_decay, DTYPES[precision])
     examples = open_examples(lane, payload, description, network)
-    random, dropout = np.random.default_rng(rank), Dropout(options.dropout, lane.device.generator(rank))
+    for name in ("subsampling", "seeded", "after_step"):
+        setattr(parallel, name, getattr(network, name))
+    stepper = Stepper(lane.device, parallel, optimizer, "ctc", {**payload, "precision": precision})
+    stepper.start_job(rank)
 
     marks, frames = [], 0
     for row in plan.schedule:
         marks.append((time.perf_counter(), frames, optimizer.steps))
         minibatches, count = examples.piece(row.first_piece + rank, plan.pieces_per_epoch, row.minibatch)
         for each in minibatches:
-            each = spec_augment(each, options.frequency_mask, options.time_mask, random, lane.device)
-            with lane.device.autocast(precision):
-                logits = parallel(each.features, each.output_frames, dropout)
-            optimizer.backward(ctc(logits, each), sum(each.output_counts))
-            optimizer.step()
+            stepper.step(each)
         frames += count
     seconds, frames, steps = np.subtract(
         (time.perf_counter(), frames, optimizer.steps), marks[len(marks) // 2]

@@ -1,37 +1,57 @@
 """Training steps on one GPU, or else one CPU core, as frames a second and as a share of the device's peak.
 
-The peak is what the device reaches, in the same run and precision, on large square matrix products. A step is
-credited with the network's products, forward and backward, and with nothing for the optimiser or the loss.
+    python -m benchmarks.peak --profile FILE     # where the time of a step goes
+
+On a GPU the network has about 30M parameters. The peak is what the device reaches, in the same run and
+precision, on large square matrix products. A step is credited with the network's products, forward and
+backward, and with nothing for the optimiser or the objective.
 """
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
+from benchmarks.made_up import made_up_graphs, made_up_job
 from orchestrator.options import Options
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.compiling import compile_layers
 from orchestrator.train.cpu import tune_for_cpu
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import collate
-from orchestrator.train.models import build_network
-from orchestrator.train.optimizers import build_optimizer
-from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.step import run_steps
 
-FRAMES, FEATURES, UNITS = 600, 40, 40
-SIZES = {
-    "cuda": {"hidden_dim": 1024, "num_hidden_layers": 12, "minibatch_size": 128},
-    "cpu": {"hidden_dim": 256, "num_hidden_layers": 5, "minibatch_size": 16},
-}
-PRODUCT_SIDES = {"cuda": 8192, "cpu": 2048}
-STEPS = 10
+KIND = "cuda" if torch.cuda.is_available() else "cpu"
+SIZE, FRAMES, STEPS, PRODUCT_SIDE, GRAPH_SIZE = {
+    "cuda": ({"hidden_dim": 1024, "num_hidden_layers": 9, "minibatch_size": 16}, 1230, 10, 8192, (35, 1000)),
+    "cpu": ({"hidden_dim": 256, "num_hidden_layers": 5, "minibatch_size": 8}, 300, 2, 1024, (12, 50)),
+}[KIND]
+FRAMES_PER_HOUR = 360_000
+
+
+class Training:
+    def __init__(self, objective: str, *, fast: bool = True) -> None:
+        self.lane = lane = Lane(Device(KIND))
+        lane.has_fast_paths &= fast
+        # A lane's stream is its thread's, and here one thread runs them all.
+        self._stream = torch.cuda.current_stream() if KIND == "cuda" else None
+        options = Options(**SIZE, objective=objective, model="tdnn", conv_channels=32)
+        maker = made_up_graphs(*GRAPH_SIZE) if objective == "lfmmi" else None
+        self.job = job = made_up_job(options, lane.device, FRAMES, maker)
+        with FlopCounterMode(display=False) as counter:
+            job.network(job.minibatch.features, job.minibatch.output_frames).sum().backward()
+        job.network.zero_grad()
+        self.operations, self.frames = counter.get_total_flops(), sum(job.minibatch.frame_counts)
+
+    def __call__(self) -> torch.Tensor:
+        network, optimizer, minibatch, *rest = self.job
+        if self._stream:
+            torch.cuda.set_stream(self._stream)
+        return run_steps(self.lane, network, optimizer, [minibatch] * STEPS, *rest, JobContext())[0]
 
 
 def rate_of(run: Callable[[], torch.Tensor], operations: float) -> Callable[[], float]:
@@ -46,50 +66,50 @@ def rate_of(run: Callable[[], torch.Tensor], operations: float) -> Callable[[], 
     return rate
 
 
-def training(lane: Lane, options: Options) -> tuple[Callable[[], float], float]:
-    """With the operations for each frame."""
-    description = {**network_options(options), "feature_dim": FEATURES, "units": [""] * UNITS}
-    payload = {**job_settings(options), "piece": 0, "precision": options.precision}
-    network, random = build_network(description).to(lane.device.torch), np.random.default_rng(0)
-    features = random.standard_normal((options.minibatch_size, FRAMES, FEATURES), np.float32)
-    labels = random.integers(1, UNITS + 1, (options.minibatch_size, FRAMES // 10))
-    minibatch = collate(list(features), list(labels), network.subsampling, lane.device).to(lane.device)
-    with FlopCounterMode(display=False) as counter:
-        network(minibatch.features, minibatch.output_frames).sum().backward()
-    if options.compile:
-        compile_layers(network)
-    optimizer = build_optimizer(network, description, payload)
-    optimizer.start_job(0, options.final_effective_lrate, options.weight_decay, DTYPES[options.precision])
-
-    def steps() -> torch.Tensor:
-        return run_steps(lane, network, optimizer, [minibatch] * STEPS, description, payload, JobContext())[0]
-
-    operations = counter.get_total_flops()
-    return rate_of(steps, STEPS * operations), operations / sum(minibatch.frame_counts)
-
-
-def main(repeats: int = 5) -> Comparison:
-    kind = "cuda" if torch.cuda.is_available() else "cpu"
-    lane = Lane(Device(kind))
-    if kind == "cpu":
-        tune_for_cpu()
-    precision = lane.device.fastest_precision()
-    contestants = {}
-    for name, compiled in (("korch", False), ("korch, compile=true", True)):
-        options = Options(**SIZES[kind], conv_channels=32, precision=precision, compile=compiled)
-        contestants[name], per_frame = training(lane, options)
-    side = PRODUCT_SIDES[kind]
-    matrix = torch.randn(side, side, device=kind, dtype=DTYPES[precision])
-    contestants["peak"] = rate_of(lambda: [matrix @ matrix for _ in range(4)][-1], 4 * 2 * side**3)
+def main(repeats: int = 3) -> Comparison:
+    trainings, contestants = {}, {}
+    for fast in (True, False) if KIND == "cuda" else (True,):
+        for objective in ("ctc", "lfmmi"):
+            name = objective if fast else f"{objective}, plain"
+            trainings[name] = training = Training(objective, fast=fast)
+            contestants[name] = rate_of(training, STEPS * training.operations)
+    precision = training.job.payload["precision"]
+    matrix = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=KIND, dtype=DTYPES[precision])
+    if KIND == "cuda":
+        torch.cuda.synchronize()
+    contestants["peak"] = rate_of(lambda: [matrix @ matrix for _ in range(4)][-1], 4 * 2 * PRODUCT_SIDE**3)
     rates = dict(zip(contestants, alternate(repeats, *contestants.values()), strict=True))
-    details = {
-        f"{name}, frames a second": statistics.median(figures) * 1e9 / per_frame
-        for name, figures in rates.items()
-        if name != "peak"
-    }
-    device = torch.cuda.get_device_name() if kind == "cuda" else "one CPU core, as there is no GPU"
-    return Comparison("GFLOP/s", rates, more_is_better=True, details={**details, precision: device})
+    details: dict[str, object] = {}
+    for name, training in trainings.items():
+        frames = statistics.median(rates[name]) * 1e9 / training.operations * training.frames
+        details[name] = {
+            "parameters": sum(each.numel() for each in training.job.network.parameters()),
+            "frames a second": round(frames),
+            "hours of audio an hour": round(frames * 3600 / FRAMES_PER_HOUR),
+            "fast paths": training.lane.report()["fast_paths"],
+        }
+    details[precision] = (
+        torch.cuda.get_device_name() if KIND == "cuda" else "one CPU core, as there is no GPU"
+    )
+    return Comparison("GFLOP/s", rates, more_is_better=True, details=details)
+
+
+def profile(path: Path) -> None:
+    tables, order = [], "self_device_time_total" if KIND == "cuda" else "self_cpu_time_total"
+    for objective in ("ctc", "lfmmi"):
+        training = Training(objective)
+        training().item()
+        with torch.profiler.profile() as profiler:
+            training().item()
+        table = profiler.key_averages().table(sort_by=order, row_limit=30, max_name_column_width=80)
+        tables.append(f"{STEPS} steps of {objective}, on {training.lane.report()['fast_paths']}\n{table}")
+    path.write_text("\n".join(tables))
 
 
 if __name__ == "__main__":
-    run_benchmark(main)
+    if KIND == "cpu":
+        tune_for_cpu()
+    if sys.argv[1:2] == ["--profile"]:
+        profile(Path(sys.argv[2]))
+    else:
+        run_benchmark(main)

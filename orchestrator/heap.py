@@ -5,7 +5,7 @@ import gc
 import platform
 
 # From malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -2, -4, -8
 _THREAD_HEAP_BYTES = 64 << 20
 
 
@@ -17,6 +17,17 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # With this much padding, the heaps of a thread are kept too.
         mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)
+
+
+def use_one_heap() -> None:
+    """Before any thread starts. Otherwise holes between large arrays grow the process to twice its need.
+
+    A thread's own heap comes in pieces of 64 MB, and small freed blocks are not joined to their neighbours.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MXFAST, 0)
 
 
 def return_freed_memory() -> None:

@@ -25,15 +25,14 @@ class Lane:
         self.device = device
         self.reader, self.readers = ThreadPoolExecutor(1, "reader"), 1
         self._kept: dict[str, tuple[Any, Any]] = {}
+        self.has_fast_paths = device.torch.type == "cuda"
+        self.report: Callable[[], dict[str, Any]] = dict
+        """On the last job's steps: the fast paths that ran, and for how long a GPU computed."""
         device.use_own_stream()
 
     def use_readers(self, threads: int) -> None:
         if threads != self.readers:
             self.reader, self.readers = ThreadPoolExecutor(threads, "reader"), threads
-
-    def report(self) -> dict[str, Any]:
-        """On the last job's steps: the fast paths that ran, and for how long a GPU computed."""
-        return {"fast_paths": [], "device_seconds": None}
 
     def keep(self, kind: str, key: Hashable | Mapping[str, Any], make: Callable[[], _Kept]) -> _Kept:
         """The last thing of this kind, if it was made for the same key."""

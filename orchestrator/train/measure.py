@@ -41,6 +41,7 @@ def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]
     network.to(lane.device.torch)
     minibatch = _MINIBATCHES[description["objective"]](payload, network, lane.device, random).to(lane.device)
     payload = {**payload, "piece": 0, "precision": lane.device.choose_precision(payload["precision"])}
+    payload["learning_rate"] = payload["final_effective_lrate"]
     optimizer = build_optimizer(network, description, payload)
 
     def seconds_for(steps: int) -> float:
@@ -50,7 +51,7 @@ def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]
 
     # The first job of a worker also sets up its kernels.
     for _ in range(2):
-        optimizer.start_job(0, payload["final_effective_lrate"], 0.0, DTYPES[payload["precision"]])
+        optimizer.start_job(0, payload["learning_rate"], 0.0, DTYPES[payload["precision"]])
         first = seconds_for(1)
     rounds = (payload["frames_per_job"] / sum(minibatch.frame_counts) - 1) / _STEPS_IN_A_ROUND
     times: list[float] = []

@@ -18,7 +18,7 @@ class JobOptimizer(Protocol):
 
     def start_job(self, steps: int, rate: float, weight_decay: float, dtype: torch.dtype, /) -> None: ...
 
-    def backward(self, objective: Tensor, frames: int) -> None:
+    def backward(self, objective: Tensor, frames: Tensor) -> None:
         """Takes the summed objective of one part of a minibatch, which has `frames` outputs in all."""
 
     def begin_step(self) -> Hashable | None:
@@ -47,7 +47,6 @@ def build_optimizer(
         {key: value for key, value in network.named_parameters() if value.requires_grad},
         network.hidden_matrices() if name == "muon" else set(),
         settings["newton_schulz_steps"],
-        replayed=settings["compile"] and on_gpu,
         # Autocast gives cuDNN's recurrent layers fp16, whichever type it is asked for.
         fp16_inside=on_gpu and any(isinstance(layer, nn.RNNBase) for layer in network.modules()),
     )

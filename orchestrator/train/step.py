@@ -1,19 +1,20 @@
 """A job's steps."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.augment import spec_augment
+from orchestrator.train.device import DTYPES
+from orchestrator.train.fast_paths import choose_paths
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch
-from orchestrator.train.models.network import Dropout, Network
-from orchestrator.train.objectives import OBJECTIVES
+from orchestrator.train.models.network import Network
 from orchestrator.train.optimizers import JobOptimizer
+from orchestrator.train.stepper import GRAPH, SETTINGS, Stepper
 
 Payload = Mapping[str, Any]
 
@@ -27,29 +28,37 @@ def run_steps(
     payload: Payload,
     context: JobContext,
 ) -> tuple[Tensor, int]:
-    """The summed objective and its output frames. Nothing here reads a value back from the device."""
-    device = lane.device
-    objective = OBJECTIVES[description["objective"]]
+    """The summed objective and its output frames. Only a worker's first job waits for the device."""
+    settings = {name: payload[name] for name in SETTINGS}
+    parts = network, optimizer, description["objective"], settings
+    stepper = lane.keep("stepper", parts, lambda: Stepper(lane.device, *parts))
     # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
-    random = np.random.default_rng([payload["seed"], payload["piece"], 1])
-    dropout = Dropout(payload["dropout"], device.generator(int(random.integers(2**62))))
-    masks = payload["frequency_mask"], payload["time_mask"]
-    total, outputs = torch.zeros((), device=device.torch), 0
+    seed = int(np.random.default_rng([payload["seed"], payload["piece"], 1]).integers(2**62))
+    stepper.start_job(seed)
+    outputs = 0
     for minibatch in context.awaiting(minibatches):
-        if any(masks):
-            minibatch = spec_augment(minibatch, *masks, random, device)
-        frames = sum(minibatch.output_counts)
-        optimizer.begin_step()
-        # The parts' gradients add up to the whole's, so running out of memory changes only the dropout.
-        for part in minibatch.split(context.splits):
-            with device.autocast(payload["precision"]):
-                logits = network(part.features, part.output_frames, dropout)
-            value = objective(logits, part)
-            optimizer.backward(value, frames)
-            total += value.detach()
-        optimizer.step()
-        optimizer.end_step()
-        network.after_step(optimizer.steps)
-        outputs += frames
+        if lane.has_fast_paths and not stepper.checked:
+            stepper.checked = True
+            restart = partial(_restart, stepper, optimizer.steps, seed, payload)
+            choose_paths(stepper, minibatch, context.splits, restart)
+        stepper.step(minibatch, context.splits)
+        outputs += sum(minibatch.output_counts)
         context.heartbeat()
-    return total, outputs
+    lane.report = partial(_report, stepper)
+    return stepper.total.clone(), outputs
+
+
+def _restart(stepper: Stepper, steps: int, seed: int, payload: Payload) -> None:
+    rates = payload["learning_rate"], payload["weight_decay"]
+    stepper.optimizer.start_job(steps, *rates, DTYPES[payload["precision"]])
+    stepper.start_job(seed)
+
+
+def _report(stepper: Stepper) -> dict[str, Any]:
+    seconds = stepper.graphs.take_seconds()
+    return {
+        "fast_paths": sorted(stepper.paths),
+        "fallbacks": stepper.fallbacks,
+        # Between the launches of any other step, the device may have waited.
+        "device_seconds": round(seconds, 5) if GRAPH in stepper.paths else None,
+    }

@@ -1,4 +1,4 @@
-"""Stands in for a CUDA graph on the CPU: it keeps the operators, their numbers and addresses, and no Python."""
+"""Stands in for a CUDA graph on the CPU: it keeps operators, their numbers and addresses, and no Python."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
 from orchestrator.train.augment import spec_augment
 from orchestrator.train.device import DTYPES, Device, naming_faults
@@ -25,6 +26,8 @@ DESCRIPTION = {
     "frame_subsampling_factor": 3,
 }
 CALM = {"seed": 0, "piece": 0, "dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0, "precision": "fp32"}
+CALM |= {"compile": False}
+NOISE = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
 
 
 def new_network():
@@ -69,8 +72,8 @@ def test_each_precision_learns(precision):
 @pytest.mark.parametrize("splits", [2, 64])
 def test_a_split_minibatch_takes_the_same_steps(splits):
     whole, split = new_network(), new_network()
-    train(whole, 3)
-    train(split, 3, splits=splits)
+    train(whole, 3, **NOISE)
+    train(split, 3, splits=splits, **NOISE)
     torch.testing.assert_close(split.state_dict(), whole.state_dict(), atol=2e-5, rtol=0)
 
 
@@ -83,8 +86,7 @@ def test_steps_leave_no_tensor_on_the_host_and_read_none_back(precision, monkeyp
         return log_posteriors.sum()
 
     monkeypatch.setattr(torch.nn.functional, "ctc_loss", ctc_loss)
-    noise = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
-    total, outputs = train(new_network(), 2, device="meta", splits=2, precision=precision, **noise)
+    total, outputs = train(new_network(), 2, device="meta", splits=2, precision=precision, **NOISE)
     assert total.is_meta and outputs == 2 * (11 + 14 + 6 + 9 + 1)
 
 
@@ -96,6 +98,7 @@ def test_an_overflow_in_fp16_lowers_the_scale_and_spoils_no_weight(dtype):
     before, scale = copy.deepcopy(network.state_dict()), optimizer.loss_scale.item()
     for parameter in network.parameters():
         parameter.grad = torch.full_like(parameter, torch.inf)
+    optimizer.begin_step()
     optimizer.step()
     assert optimizer.loss_scale < scale
     torch.testing.assert_close(network.state_dict(), before)
@@ -107,7 +110,7 @@ def test_an_overflow_in_fp16_lowers_the_scale_and_spoils_no_weight(dtype):
 )
 def test_bf16_scales_the_loss_only_for_a_recurrent_network_on_a_gpu(model, device, scale):
     description = {**DESCRIPTION, "model": model, "optimizer": "muon"}
-    settings = {"newton_schulz_steps": 3, "compile": False}
+    settings = {"newton_schulz_steps": 3}
     optimizer = build_optimizer(build_network(description).to(device), description, settings)
     optimizer.loss_scale = torch.zeros(())  # one whose value can be read
     optimizer.start_job(0, 0.01, 0.0, torch.bfloat16)
@@ -119,7 +122,8 @@ def test_a_module_may_freeze_all_its_matrices_or_all_else(shape, orthogonalised)
     only = torch.nn.Parameter(torch.zeros(shape))
     optimizer = Optimizer({"only": only}, orthogonalised)
     optimizer.start_job(0, 0.01, 0.1, torch.float32)
-    optimizer.backward(only.sum(), 1)
+    optimizer.backward(only.sum(), torch.tensor(1))
+    optimizer.begin_step()
     optimizer.step()
     assert (only > 0).all()
 
@@ -132,6 +136,7 @@ def test_adam_takes_torchs_steps():
         ours.grad = torch.rand(5, 1, generator=torch.Generator().manual_seed(step)) - 0.5
         theirs.grad = ours.grad.clone()
         reference.param_groups[0]["lr"] = 0.01 * min(1, step / 10)
+        optimizer.begin_step()
         optimizer.step()
         reference.step()
     torch.testing.assert_close(ours, theirs)
@@ -148,9 +153,10 @@ def test_orthogonalising_keeps_the_directions_and_evens_out_their_sizes(shape):
 
 
 def test_spec_augment_masks_the_shares_that_it_is_asked_for():
-    device = Device("cpu")
-    minibatch = collate([np.ones((600, 40), np.float32)] * 200, [np.zeros(0)] * 200, 3, device)
-    masked = spec_augment(minibatch, 0.2, 0.05, np.random.default_rng(0), device).features == 0
+    noise = Noise(torch.tensor(0), range(200))
+    masked = spec_augment(torch.ones(200, 700, 40), torch.full((200,), 600), 0.2, 0.05, noise) == 0
+    assert not masked[:, 600:].all(2).any()
+    masked = masked[:, :600]
     assert masked.all(2).float().mean() == pytest.approx(0.05, abs=0.005)
     assert masked.all(1).float().mean() == pytest.approx(0.19, abs=0.02)
 
@@ -168,3 +174,15 @@ def test_spec_augment_masks_the_shares_that_it_is_asked_for():
 def test_cudas_errors_are_told_apart(error, named):
     with pytest.raises(named), naming_faults():
         raise error
+
+
+def test_noise_is_uniform_and_unrelated_to_its_neighbours():
+    def draw(seed, skipped=0):
+        noise = Noise(torch.tensor(seed), range(200))
+        return [noise.uniform(500) for _ in range(skipped + 1)][-1]
+
+    noise = draw(0)
+    assert noise.min() >= 0 and noise.max() < 1
+    assert noise.histc(20, 0, 1).tolist() == pytest.approx([5000] * 20, rel=0.06)
+    for other in (noise.roll(1, 0), noise.roll(1, 1), noise.roll(2, 1), draw(0, skipped=1), draw(1)):
+        assert torch.stack([noise.flatten(), other.flatten()]).corrcoef()[0, 1].abs() < 0.015

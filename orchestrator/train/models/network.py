@@ -1,27 +1,35 @@
 """What the trainer and the decoder need of a network."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from orchestrator.runtime.noise import Noise
 from orchestrator.tensors import Array
 from orchestrator.train.objectives.lfmmi import chain_scores
 
+_LAYERS_IN_A_DRAW = 8
 
-@dataclass(frozen=True)
+
 class Dropout:
-    """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance."""
+    """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance.
 
-    proportion: float
-    generator: torch.Generator
+    One serves one pass, through layers of one width.
+    """
+
+    def __init__(self, proportion: float, noise: Noise) -> None:
+        self._proportion, self._noise = proportion, noise
+        self._factors: list[Tensor] = []
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        factors = hidden.new_empty((len(hidden), 1, hidden.shape[2]), dtype=torch.float32)
-        factors.uniform_(1 - 2 * self.proportion, 1 + 2 * self.proportion, generator=self.generator)
-        return hidden * factors.to(hidden.dtype)
+        if not self._factors:
+            draws = self._noise.uniform(_LAYERS_IN_A_DRAW * hidden.shape[2])[:, None]
+            factors = draws.mul_(4 * self._proportion).add_(1 - 2 * self._proportion)
+            self._factors = list(factors.to(hidden.dtype).chunk(_LAYERS_IN_A_DRAW, 2))
+        return hidden * self._factors.pop()
 
 
 def output_dim(description: Mapping[str, Any]) -> int:
@@ -41,6 +49,10 @@ class Network(nn.Module):
 
     margins = 0, 0
     """Frames before and after those of the outputs that `features` must bring."""
+    capturable = True
+    """Whether a training pass can be replayed, which runs none of its Python."""
+    runs_in_16_bits = False
+    """Whether it trains as well with every weight cast as under autocast."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__()
@@ -62,6 +74,10 @@ class Network(nn.Module):
     def scores(self, logits: Tensor) -> Tensor:
         """What the decoder reads."""
         return chain_scores(logits, self._xent_weight) if self._chain else logits.log_softmax(2)
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Surrounds a step, for a network that draws random numbers of its own."""
+        return nullcontext()
 
     def after_step(self, steps: int) -> None:
         """Follows each step of the optimiser, for weights that have a constraint."""

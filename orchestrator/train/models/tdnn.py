@@ -13,6 +13,8 @@ from orchestrator.train.models.network import Dropout, PlainNetwork, output_dim
 
 
 class Tdnn(PlainNetwork):
+    runs_in_16_bits = True
+
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
         width = description["hidden_dim"]

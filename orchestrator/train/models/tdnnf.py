@@ -16,6 +16,8 @@ _STEPS_BETWEEN_CONSTRAINTS = 4
 
 
 class Tdnnf(PlainNetwork):
+    runs_in_16_bits = True
+
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
         width = description["hidden_dim"]

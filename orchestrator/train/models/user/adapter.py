@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ class UserNetwork(PlainNetwork):
         # What the module draws and does not store is then the same in every worker.
         self.module = self._build(0, self._outputs)
         check_state(self._name, self.module)
-        self._job: Dropout | None = None
-        self._calls = 0
+        # A replay would repeat whatever its Python chose once, such as the layers to skip.
+        self.capturable = getattr(self.module, "capturable", False) is True
 
     def initialise(self, generator: torch.Generator) -> None:
         self.module.load_state_dict(self._build(generator.initial_seed(), self._outputs).state_dict())
@@ -50,24 +51,18 @@ class UserNetwork(PlainNetwork):
         padding = frames * self.subsampling - features.shape[1]
         inputs = functional.pad(features * self.input_scale, (0, 0, 0, padding))
         with blaming(self._name, "calling forward(features, lengths)"):
-            if dropout is None:
-                logits = self.module(inputs, output_frames * self.subsampling)
-            else:
-                with seeded(self._next_seed(dropout), features.device):
-                    logits = self.module(inputs, output_frames * self.subsampling)
+            logits = self.module(inputs, output_frames * self.subsampling)
         check_logits(self._name, logits, inputs, self.subsampling, self._outputs)
         kept: Tensor = logits[:, :frames]
         return kept
 
-    def _next_seed(self, job: Dropout) -> int:
-        """Each job brings a generator of its own. Drawing from that would wait for the device."""
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
         if self._edited:
             raise KorchError(
                 f"the source of {self._name} has changed since training began. "
                 "Put it back, or add stage=train to train again from the start."
             )
-        self._job, self._calls = job, self._calls + 1 if job is self._job else 0
-        return job.generator.initial_seed() + self._calls
+        return seeded(seed, self.input_scale.device)
 
     def _build(self, seed: int, outputs: int) -> nn.Module:
         offered = {name: self._description[name] for name in ("hidden_dim", "num_hidden_layers")}

@@ -1,10 +1,12 @@
 """Checks that a module keeps to the protocol, before any time is spent on training it."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
 from orchestrator.errors import KorchError
-from orchestrator.train.models.network import Dropout, Network
+from orchestrator.train.models.network import Network
 
 _TRIED_OUTPUT_FRAMES = 40
 
@@ -56,8 +58,8 @@ def check_behaviour(model: str, network: Network, feature_dim: int) -> None:
     stored = {name: value.clone() for name, value in network.state_dict().items()}
 
     def run(*, training: bool) -> Tensor:
-        dropout = Dropout(0.0, torch.Generator().manual_seed(0)) if training else None
-        logits: Tensor = network.train(training)(features, output_frames, dropout)
+        with network.seeded(0) if training else nullcontext():
+            logits: Tensor = network.train(training)(features, output_frames)
         network.load_state_dict(stored)
         return logits
 

@@ -1,0 +1,188 @@
+"""A GPU's path through a job, on the CPU. A recording stands in for the graph, and a toy for the kernel."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from orchestrator.runtime.graphs import Graphs
+from orchestrator.slots.worker import JobContext, OutOfMemoryError
+from orchestrator.train import stepper
+from orchestrator.train.device import DTYPES, Device
+from orchestrator.train.lane import Lane
+from orchestrator.train.models import build_network
+from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES
+from orchestrator.train.optimizers import build_optimizer
+from orchestrator.train.step import run_steps
+from tests.train import recording
+from tests.train.test_step import CALM, DESCRIPTION, NOISE, examples
+
+LENGTHS = [(31, 40, 17, 25, 9), (33, 38, 20, 22, 12), (90, 80), (29, 41, 17, 25, 9), (85, 88), (84, 70)]
+JOBS = (0, 0.01, 0.1), (50, 0.03, 0.5)
+
+
+def first_label_everywhere(logits, minibatch):
+    spoken = torch.arange(logits.shape[1]) < minibatch.output_frames[:, None]
+    labels = minibatch.labels[:, None, :1].expand(-1, logits.shape[1], 1)
+    return (logits.float().log_softmax(2).gather(2, labels)[..., 0] * spoken).sum()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    counts = []
+
+    def capture(_, launch):
+        replay = recording.capture(launch)
+        return lambda: counts.append(replay())
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    monkeypatch.setattr(Graphs, "time", lambda _, launch: launch())
+    for table in OBJECTIVES, KERNEL_OBJECTIVES:
+        monkeypatch.setitem(table, "ctc", first_label_everywhere)
+    return counts
+
+
+def train(*, fast, model="tdnnf", splits=1, device="cpu", description=DESCRIPTION, read=examples, **settings):
+    """Two jobs on one worker. Gives their objectives, the change in the weights, and the report."""
+    lane, description = Lane(Device(device)), {"bottleneck_dim": 8, "optimizer": "muon", **description}
+    lane.has_fast_paths, description["model"] = fast, model
+    network = build_network(description)
+    network.initialise(torch.Generator().manual_seed(0))
+    first = copy.deepcopy(network.to(device).state_dict())
+    optimizer, totals = build_optimizer(network, description, {"newton_schulz_steps": 3}), []
+    for piece, (steps, rate, decay) in enumerate(JOBS):
+        payload = {**CALM, **NOISE, "piece": piece, "learning_rate": rate, "weight_decay": decay, **settings}
+        optimizer.start_job(steps, rate, decay, DTYPES[payload["precision"]])
+        minibatches = [read(lane.device, lengths) for lengths in LENGTHS]
+        total, _ = run_steps(lane, network, optimizer, minibatches, description, payload, JobContext(splits))
+        totals.append(total.item())
+    change = torch.cat([(each - first[name]).flatten() for name, each in network.state_dict().items()])
+    return totals, change.cpu(), lane.report()
+
+
+def assert_alike(fast, plain, tolerance):
+    assert fast[0] == pytest.approx(plain[0], rel=tolerance)
+    assert (fast[1] - plain[1]).norm() < tolerance * plain[1].norm()
+
+
+@pytest.mark.parametrize("model", ["tdnnf", "deepspeech"])
+def test_padded_and_replayed_steps_are_the_plain_ones_whatever_the_job(model, replays, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM cannot be recorded.
+    fast = train(fast=True, model=model)
+    assert fast[2]["fast_paths"] == ["graph", "kernel"] and not fast[2]["fallbacks"]
+    assert len(replays) >= 2 * len(LENGTHS)
+    assert_alike(fast, train(fast=False, model=model), 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_sixteen_bits_are_cast_in_one_launch(precision, replays):
+    fast = train(fast=True, model="tdnn", precision=precision)
+    assert fast[2]["fast_paths"] == ["fused", "graph", "kernel"]
+    assert_alike(fast, train(fast=False, model="tdnn", precision=precision), 0.2)
+
+
+def test_a_card_that_splits_minibatches_keeps_the_kernel_alone(replays):
+    assert train(fast=True, splits=2)[2] == {
+        "fast_paths": ["kernel"],
+        "fallbacks": [],
+        "device_seconds": None,
+    }
+
+
+def no_compiler(*_):
+    raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (no_compiler, "it failed with RuntimeError: Failed to find C compiler."),
+        (lambda *inputs: first_label_everywhere(*inputs) + 43 * 0.25, "its result is off by 25.0%"),
+        (lambda *inputs: first_label_everywhere(*inputs) * np.nan, "its result is off by nan%"),
+        (
+            lambda logits, each: (
+                first_label_everywhere(logits, each) + (logits - logits.detach())[:, -1].sum()
+            ),
+            "off",
+        ),
+    ],
+)
+def test_a_faulty_kernel_gives_way_and_leaves_no_trace(kernel, reason, replays, monkeypatch, capsys):
+    monkeypatch.setitem(KERNEL_OBJECTIVES, "ctc", kernel)
+    totals, change, report = train(fast=True)
+    (said,) = report["fallbacks"]
+    assert reason in said and "Triton kernel" in said and said in capsys.readouterr().err
+    assert report["fast_paths"] == [] and report["device_seconds"] is None
+    plain = train(fast=False)
+    assert totals == plain[0] and torch.equal(change, plain[1])
+
+
+def test_a_graph_that_repeats_its_noise_gives_way(replays, monkeypatch):
+    def capture(_, launch):
+        seed = launch.func.__self__._seed
+        frozen = seed.clone()
+        return recording.capture(lambda: (seed.copy_(frozen), launch()))
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    fast = train(fast=True)
+    assert (
+        fast[2]["fast_paths"] == ["kernel"] and "CUDA graph, as its result is off" in fast[2]["fallbacks"][0]
+    )
+    assert_alike(fast, train(fast=False), 1e-3)
+
+
+def test_a_capture_that_fails_later_costs_no_step(replays, monkeypatch):
+    def capture(_, launch):
+        if replays:
+            with monkeypatch.context() as patch:
+                patch.setattr(torch, "_foreach_sub_", no_compiler)
+                recording.capture(launch)
+        replay = recording.capture(launch)
+        return lambda: replays.append(replay())
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    fast = train(fast=True)
+    assert fast[2]["fast_paths"] == ["kernel"] and len(replays) > 3
+    assert_alike(fast, train(fast=False), 1e-3)
+
+
+def test_a_wrong_cast_gives_way(replays, monkeypatch):
+    call_in = stepper.call_in
+    monkeypatch.setattr(stepper, "call_in", lambda *arguments: -call_in(*arguments))
+    assert train(fast=True, precision="bf16")[2]["fast_paths"] == ["graph", "kernel"]
+
+
+def test_running_out_of_memory_is_left_to_the_pool(replays, monkeypatch):
+    def kernel(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setitem(KERNEL_OBJECTIVES, "ctc", kernel)
+    with pytest.raises(OutOfMemoryError):
+        train(fast=True)
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_a_users_module_is_captured_only_if_it_says_so(capturable, replays, monkeypatch, tmp_path):
+    name = f"dropping_{capturable}"
+    (tmp_path / f"{name}.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        f"    capturable = {capturable}\n"
+        "    def forward(self, features, lengths):\n"
+        "        return super().forward(torch.nn.functional.dropout(features[:, ::3], 0.2, self.training))\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    report = train(fast=True, model=f"{name}:Net")[2]
+    assert ("graph" in report["fast_paths"]) == bool(replays) == capturable and not report["fallbacks"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["tdnn", "tdnnf", "deepspeech"])
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
+    precision = Device("cuda").choose_precision(precision)
+    fast = train(fast=True, model=model, device="cuda", precision=precision)
+    assert {"graph", "kernel"} <= set(fast[2]["fast_paths"]) and not fast[2]["fallbacks"]
+    assert fast[2]["device_seconds"] > 0
+    assert_alike(fast, train(fast=False, model=model), 0.02 if precision == "fp32" else 0.5)
