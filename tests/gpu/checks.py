@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.errors import KorchError
+from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from orchestrator.slots.local import POLL_SECONDS, LocalSlots
 from orchestrator.slots.request import SlotRequest
@@ -15,7 +16,7 @@ from tests.gpu.runner import Part, Runner
 
 # Of 8 minutes, the rest is for ending the last part and packing the logs.
 SECONDS = 465
-TEST_PROCESSES = 8
+TEST_PROCESSES = max(1, min(8, usable_cores() // 2))
 
 
 def stages(out, scratch, card):

@@ -10,7 +10,7 @@ from tests.gpu import checks
 from tests.gpu.pack import needed
 from tests.gpu.runner import Part, Runner
 from tests.gpu.speech import CORPUS, cut_corpus
-from tests.gpu.training import pace
+from tests.gpu.training import lacking_fast_paths, pace
 from tests.slots.processes import is_alive
 
 
@@ -73,6 +73,12 @@ def test_the_busy_share_counts_the_gaps_between_jobs_and_nothing_outside_them():
     jobs = [{"start": start, "end": start + 4, "frames": 500_000, "device_seconds": 3} for start in (10, 16)]
     figures = pace(jobs, [(9, 0), (11, 100), (15, 20), (17, None), (19, 90), (21, 0)])
     assert list(figures.values()) == pytest.approx([10, 70, 60, 100_000, 1000])
+
+
+def test_one_job_on_a_plain_path_is_noticed():
+    fast = {"precision": "bf16", "fast_paths": ["fused", "graph", "kernel"]}
+    assert not lacking_fast_paths([fast, {"precision": "fp32", "fast_paths": ["graph", "kernel"]}])
+    assert lacking_fast_paths([fast, {**fast, "fast_paths": ["kernel"]}, fast]) == ["fused", "graph"]
 
 
 def test_the_wheels_are_all_that_is_required_less_what_the_host_has():

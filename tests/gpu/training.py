@@ -15,7 +15,6 @@ from tests.slots.processes import KORCH
 from tests.workflow.project import Project, kill
 
 ON_GPU = "KORCH_HELD_GPUS" in os.environ
-FAST_PATHS = {"kernel", "graph"}  # on every card; the others depend on its precision
 FRAME_SECONDS = 0.01
 KILLED_AFTER = 3  # iterations
 SAMPLE_SECONDS = 0.1
@@ -75,16 +74,24 @@ def kill_all(project, driver):
     driver.wait()
 
 
-def check_devices(records):
-    """On a card, every job must have run there and by every fast path."""
-    paths = sorted({", ".join(sorted(record["fast_paths"])) or "none" for record in records})
+def lacking_fast_paths(records):
+    """Those that a job on a card should have run by, and did not."""
+    lacking = set()
+    for record in records:
+        due = {"kernel", "graph", "fused"} if record["precision"] in ("bf16", "fp16") else {"kernel", "graph"}
+        lacking |= due - set(record["fast_paths"])
+    return sorted(lacking)
+
+
+def check_devices(project, records):
+    paths = sorted({", ".join(record["fast_paths"]) or "none" for record in records})
     print(f"fast paths of {len(records)} jobs in {records[-1]['precision']}: {'; '.join(paths)}")
     if ON_GPU:
         require(all(record["device"] != "cpu" for record in records), "some jobs ran on the CPU")
-        fallbacks = {reason for record in records for reason in record.get("fallbacks") or []}
-        require(not fallbacks, "\n".join(sorted(fallbacks)))
-        lacking = {path for record in records for path in FAST_PATHS - set(record["fast_paths"])}
-        require(not lacking, f"some jobs ran without the fast path {' and '.join(sorted(lacking))}")
+        if lacking := lacking_fast_paths(records):
+            logs = "".join(path.read_text() for path in project.exp.glob("log/train.*.log"))
+            reasons = sorted(set(re.findall("the plain path .*", logs)))
+            sys.exit("\n".join([*reasons, f"some jobs ran without these fast paths: {', '.join(lacking)}"]))
 
 
 def kill_and_resume(directory, objective):
@@ -109,7 +116,7 @@ def kill_and_resume(directory, objective):
     print((project.exp / "decode_dev-clean-2/wer").read_text().splitlines()[0], "on a part of dev-clean-2")
     require(min(later) >= reached - 1, "the kill lost more than one iteration")
     require(last > first, "the model learnt nothing")
-    check_devices(records)
+    check_devices(project, records)
 
 
 def open_large(directory):
@@ -163,7 +170,7 @@ def measure_large(directory):
         print(f"{name:<30}{one:>16}{other:>18}")
     print(f"peak memory on the card: {max(record['peak_memory'] for record in records) / 2**30:.1f} GiB")
     subprocess.run([*KORCH, "status", project.exp], stdout=sys.stderr)
-    check_devices(records)
+    check_devices(project, records)
     require(not ON_GPU or whole["% busy, by device_seconds"], "the jobs gave no device_seconds")
 
 
