@@ -99,5 +99,5 @@ def _match_words(inputs: Inputs, problems: Problems) -> Words | None:
     train, dev = inputs.vocabularies[TRAIN], inputs.vocabularies.get(DEV, set())
     for lm in dict.fromkeys([inputs.lm, None]):
         with problems.noting():
-            return inputs.spelling and match_words(inputs.spelling, train, dev, lm)
+            return match_words(inputs.spelling, train, dev, lm) if inputs.spelling else None
     return None

@@ -22,7 +22,7 @@ MOST_LM_WORDS = 50_000
 Phones = tuple[str, ...]
 
 _UNKNOWN_WORDS = ("<unk>", "[unk]", "<oov>", "<spoken_noise>")
-_MOST_ENTRIES = 200_000
+_MOST_ENTRIES = 250_000
 _MOST_LETTERS = 50
 # The rest are abbreviations, such as `mr`, which teach nothing about letters.
 _SHARE_ALIGNED = 0.98

@@ -66,12 +66,12 @@ class Run:
         sets, spelling = self.inputs.sets, self.inputs.spelling
         trained, held_out = self.inputs.vocabularies[TRAIN], self.inputs.vocabularies[DEV]
         try:
-            self._words = words = spelling and match_words(spelling, trained, held_out, self.inputs.lm)
+            words = match_words(spelling, trained, held_out, self.inputs.lm) if spelling else None
         except InputError:
             self._check(sets)
             raise
-        self.lexicon = words and words.gaps.roughly_filled(words.lexicon, trained | held_out)
-        self._guesses = bool(words and words.gaps)
+        self.lexicon = words.gaps.roughly_filled(words.lexicon, trained | held_out) if words else None
+        self._words, self._guesses = words, bool(words and words.gaps)
         self.kaldi = None
         if options.ali:
             # Imported late, since it needs numpy.

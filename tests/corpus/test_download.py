@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from orchestrator.corpus.download import Download
+from orchestrator.corpus.download import Download, PublishedFiles
 from orchestrator.errors import KorchError
 
 FILES = {"top/etc/list": b"a\n", "top/wav/x/a.wav": bytes(range(256)) * 50, "top/README": b"unused"}
@@ -77,6 +77,13 @@ def test_fetches_once_however_it_is_compressed(serve, tmp_path, mode):
 def test_a_bad_download_leaves_nothing(serve, tmp_path, content, message):
     with pytest.raises(KorchError, match=f"{message}.*corpus=DIR"):
         serve(content).fetch(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_published_file_with_another_md5_leaves_nothing(serve, tmp_path):
+    download = PublishedFiles({serve(b"changed").url: hashlib.md5(b"published").hexdigest()}, "c")
+    with pytest.raises(KorchError, match=r"does not hold the expected files.*corpus=DIR"):
+        download.fetch(tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.corpus.case import case_of
 from orchestrator.corpus.lexicon import read_lexicon
 from orchestrator.errors import InputError
 
@@ -85,3 +86,22 @@ def test_any_text_gives_a_usable_lexicon_or_an_input_error(read, text):
     except InputError:
         return
     assert all(word and found and all(found) for word, found in lexicon.pronunciations.items())
+
+
+def test_stress_marks_go_and_numbered_phones_stay(read):
+    lexicon = read("the DH AH0\nthe(2) DH AH1\nthe(3) DH IY2\nten 10 a3\n").unstressed()
+    assert lexicon.pronunciations == {"the": [("DH", "AH"), ("DH", "IY")], "ten": [("10", "a3")]}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("US POLISH <unk>", {"US": "y", "POLISH": "o u", "IT": "i", "<unk>": "n"}),
+        ("us polish <UNK>", {"us": "a", "polish": "o", "it": "i", "<unk>": "n", "<UNK>": "n"}),
+        ("It us", {"us": "a", "US": "y", "polish": "o", "Polish": "u", "it": "i", "It": "i", "<unk>": "n"}),
+    ],
+)
+def test_words_meet_the_text_in_its_case_and_an_exact_match_wins(read, text, expected):
+    lexicon = read("us a\nUS y\npolish o\nPolish u\nit i\n<unk> n\n")
+    matched = lexicon.matching(case_of(text.split()), text.split()).pronunciations
+    assert matched == {word: [(phone,) for phone in ways.split()] for word, ways in expected.items()}
