@@ -105,7 +105,7 @@ def take_turns(scratch: Path, options: list[str]) -> tuple[Training, Training]:
     """One with the curve, and one without."""
     first, line = scratch / "first", deque[Training]()
     measure(
-        ["snakemake", "--cores", SLOTS, "--config", f"exp={first}", "exit_stage=0", *options], ROOT, SLOTS
+        ["snakemake", "--cores", SLOTS, "--config", f"exp={first}", "exit_stage=1", *options], ROOT, SLOTS
     )
     every = Orders.read(Experiment(first)).options.wer_every
     curve, plain = (Training(shutil.copytree(first, scratch / str(k)), k, line) for k in (every, 0))
@@ -137,6 +137,8 @@ def compare(name: str, curve: Training, plain: Training) -> tuple[float, float]:
         sum(each["cpu_seconds"].values()) for each in read_records(curve.experiment.evaluator_ledger)
     )
     records = History(curve.experiment).comparable()
+    if not records:
+        raise SystemExit(f"{name}: no checkpoint was measured. Is the machine busy?")
     print(
         f"{name}: {slow / base - 1:+.1%} ± {error:.1%} of {base:.1f} s, "
         f"and {bias:+.1%} in the {len(equal)} of {len(turns)} turns without an evaluation.\n"
@@ -147,7 +149,7 @@ def compare(name: str, curve: Training, plain: Training) -> tuple[float, float]:
     return slow, base
 
 
-def main(epochs: int = 40) -> Comparison:
+def main(epochs: int = 32) -> Comparison:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:SLOTS])
     with tempfile.TemporaryDirectory() as scratch:

@@ -98,7 +98,8 @@ class BackgroundEvaluator:
 
     def _needed(self) -> set[int]:
         best = self._history.best_kept()
-        return set(filter(None, (self._running, self._waiting, *self._put_off, best and best["iteration"])))
+        watched = self._running, self._waiting, best["iteration"] if best else None
+        return {*self._put_off, *filter(None, watched)}
 
     def _is_on(self) -> bool:
         wanted = self._options.wer_every > 0 and self.stopped_at() is None
