@@ -1,4 +1,4 @@
-"""The peak memory and the time of a merge, for 18, 64 and 256 jobs of the default network.
+"""The peak memory and the time of a merge of files by the loop alone, for 18, 64 and 256 default networks.
 
     .venv/bin/python -m benchmarks.merge
 
@@ -12,7 +12,6 @@ import shutil
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from benchmarks.harness import Comparison, alternate, run_benchmark
 from orchestrator.heap import keep_freed_memory
 from orchestrator.options import Options
 from orchestrator.train.checkpoint import write_model
-from orchestrator.train.merge import Merge
+from orchestrator.train.merge import Merger
 from orchestrator.train.shelf import Shelf
 from tests.workflow.project import Project
 
@@ -39,8 +38,11 @@ def merge(shelf: Shelf, jobs: int) -> tuple[float, float]:
     """The process's peak in MB, and the seconds."""
     keep_freed_memory()
     start = time.perf_counter()
-    tensors, fields = Merge(partial(shelf.job_model, 0), ThreadPoolExecutor(1)).mean_of(range(jobs))
-    write_model(shelf.model(1), tensors, fields, durable=False)
+    merger = Merger(shared=False)
+    merger.begin("average")
+    for job in range(1, jobs + 1):
+        merger.offer(job, 0.0, shelf.job_model(0, job))
+    write_model(shelf.model(1), *merger.mean(), durable=False)
     seconds = time.perf_counter() - start
     # getrusage would count the peak of the process that started this one.
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
@@ -53,7 +55,7 @@ def main(repeats: int = 3) -> Comparison:
         details = {"MB in a checkpoint": checkpoint.stat().st_size / 1e6}
         shelf.job_model(0, 0).parent.mkdir(parents=True)
         for job in range(max(JOBS)):
-            shutil.copy(checkpoint, shelf.job_model(0, job))
+            shutil.copy(checkpoint, shelf.job_model(0, job + 1))
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             figures = alternate(repeats, *(partial(pool.apply, merge, (shelf, jobs)) for jobs in JOBS))
     peaks = {}

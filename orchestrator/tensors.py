@@ -41,7 +41,7 @@ def write_tensors(
 ) -> str:
     """Returns the checksum."""
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    checksum = _checksum(arrays, fields)
+    checksum = checksum_of(arrays, fields)
     header = json.dumps({"format_version": version, "checksum": checksum, **fields})
     with atomic_writer(path, durable=durable) as stream:
         _write_safetensors(stream, arrays, {_METADATA_KEY: header})
@@ -73,18 +73,58 @@ def read_tensors(path: Path, version: int) -> TensorFile:
 
 def open_tensors(path: Path, version: int) -> tuple[dict[str, Column], dict[str, Any]]:
     """The tensors, which stay in the file, and the fields."""
-    dtypes = {name: np.dtype(code) for code, name in _DTYPES.items()}
-    columns = {}
     with _opened(path, version) as (stored, fields, checksum):
         file = OpenFile(path)
-        offset = _LENGTH_BYTES + int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
-        for name in stored.offset_keys():
-            tensor = stored.get_slice(name)
-            dtype, shape = dtypes[tensor.get_dtype()], tuple(tensor.get_shape())
-            columns[name] = Column(file.read, offset, dtype, shape)
-            offset += dtype.itemsize * math.prod(shape)
+        columns = {name: Column(file.read, *place) for name, place in _places(stored, file).items()}
     _verify(path, checksum, columns, fields)
     return columns, fields
+
+
+def part_of(tensors: Mapping[str, Array], part: int, parts: int) -> dict[str, Array]:
+    """A flat view of each tensor, which may be empty. The parts are of one size, and make up the whole."""
+    spans = _spans({name: tensor.size for name, tensor in tensors.items()}, part, parts)
+    return {name: tensors[name].reshape(-1)[start:end] for name, (start, end) in spans.items()}
+
+
+def read_part(
+    path: Path, version: int, part: int, parts: int
+) -> tuple[dict[str, Array], dict[str, tuple[int, ...]], dict[str, Any]]:
+    """`part_of` a file's tensors, their whole shapes, and the fields. The caller checks them for damage."""
+    with _opened(path, version) as (stored, fields, _):
+        file = OpenFile(path)
+        places = _places(stored, file)
+    shapes = {name: shape for name, (_, _, shape) in places.items()}
+    tensors = {}
+    for name, (start, end) in _spans(
+        {n: math.prod(shape) for n, shape in shapes.items()}, part, parts
+    ).items():
+        offset, dtype, _ = places[name]
+        data = file.read(offset + start * dtype.itemsize, (end - start) * dtype.itemsize)
+        tensors[name] = np.frombuffer(data, dtype)
+    return tensors, shapes, fields
+
+
+def _spans(sizes: Mapping[str, int], part: int, parts: int) -> dict[str, tuple[int, int]]:
+    """With the tensors end to end, so that a part is a few long runs of a file."""
+    start, end = (sum(sizes.values()) * edge // parts for edge in (part, part + 1))
+    spans = {}
+    for name, size in sorted(sizes.items()):
+        spans[name] = min(max(start, 0), size), min(max(end, 0), size)
+        start, end = start - size, end - size
+    return spans
+
+
+def _places(stored: Any, file: OpenFile) -> dict[str, tuple[int, np.dtype[Any], tuple[int, ...]]]:
+    """Each tensor's offset in the file, dtype and shape."""
+    dtypes = {name: np.dtype(code) for code, name in _DTYPES.items()}
+    offset = _LENGTH_BYTES + int.from_bytes(file.read(0, _LENGTH_BYTES), "little")
+    places = {}
+    for name in stored.offset_keys():
+        tensor = stored.get_slice(name)
+        dtype, shape = dtypes[tensor.get_dtype()], tuple(tensor.get_shape())
+        places[name] = offset, dtype, shape
+        offset += dtype.itemsize * math.prod(shape)
+    return places
 
 
 @contextmanager
@@ -104,11 +144,11 @@ def _opened(path: Path, version: int) -> Iterator[tuple[Any, dict[str, Any], str
 def _verify(
     path: Path, checksum: str, tensors: Mapping[str, Array | Column], fields: Mapping[str, Any]
 ) -> None:
-    if checksum != _checksum(tensors, fields):
+    if checksum != checksum_of(tensors, fields):
         raise DamagedFileError(path, "its content does not match its checksum")
 
 
-def _checksum(tensors: Mapping[str, Array | Column], fields: Mapping[str, Any]) -> str:
+def checksum_of(tensors: Mapping[str, Array | Column], fields: Mapping[str, Any]) -> str:
     digest = xxhash.xxh3_128(json.dumps(fields, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())

@@ -181,7 +181,8 @@ class Pool:
         attempt, result, seconds = worker.end(index, 0), message["result"], message.get("seconds", {})
         worker.itemise(attempt, seconds)
         self._busy_seconds.pop(worker.slot.name, None)
-        if worker.sharing and worker.sharing.measuring and attempt.warm:
+        # A job that says that it did no work on the device tells nothing about sharing it.
+        if worker.sharing and worker.sharing.measuring and attempt.warm and result.get("work") != 0:
             timing = Timing(
                 result.get("work") or 1.0, attempt.seconds, attempt.device_seconds, result.get("peak_memory")
             )

@@ -9,7 +9,7 @@ from orchestrator.experiment import DEV, TRAIN, Experiment
 from orchestrator.options import Options
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.train.checkpoint import read_model, weights_of, write_model
-from orchestrator.train.constraint import constrained
+from orchestrator.train.constraint import constrain
 from orchestrator.train.merge import Mean
 from orchestrator.train.settings import job_settings
 from orchestrator.train.shelf import Shelf
@@ -40,7 +40,8 @@ def _best_mean(
             fields = {**model.fields, "features": features}
         mean.add(weights_of(model))
         if mean.count in sizes:
-            write_model(shelf.candidate(mean.count), constrained(mean.value()), fields, durable=False)
+            constrain(candidate := mean.value())
+            write_model(shelf.candidate(mean.count), candidate, fields, durable=False)
 
     payload = _payload("validate", experiment, options, DEV)
     jobs = [

@@ -12,13 +12,13 @@ from orchestrator.tensors import Array
 _FACTOR = re.compile(r"layers\.\d+\.semi_orthogonal")
 
 
-def constrained(tensors: Mapping[str, Array]) -> dict[str, Array]:
-    names = list(filter(_FACTOR.fullmatch, tensors))
-    if not names:
-        return dict(tensors)
-    # With one thread, the bits do not depend on the machine's size.
-    with threadpool_limits(1, "blas"):
-        return {**tensors, **{name: _nearest(tensors[name]) for name in names}}
+def constrain(tensors: Mapping[str, Array]) -> None:
+    """In place."""
+    if names := list(filter(_FACTOR.fullmatch, tensors)):
+        # With one thread, the bits do not depend on the machine's size.
+        with threadpool_limits(1, "blas"):
+            for name in names:
+                np.copyto(tensors[name], _nearest(tensors[name]))
 
 
 def _nearest(matrix: Array) -> Array:

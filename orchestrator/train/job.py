@@ -1,10 +1,11 @@
 """The worker's side of training. A job is a pure function of its payload and the files that it names."""
 
+import math
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,11 @@ from orchestrator.experiment import DEV
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
 from orchestrator.tensors import Array
-from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, read_model, write_model
+from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, write_model
 from orchestrator.train.compiling import compile_layers
 from orchestrator.train.device import DTYPES
 from orchestrator.train.examples import open_examples
+from orchestrator.train.handover import Handover
 from orchestrator.train.lane import Lane, load, to_host
 from orchestrator.train.models import build_network, network_class
 from orchestrator.train.models.network import Network
@@ -42,14 +44,17 @@ def initialise(lane: Lane, payload: Payload, context: JobContext) -> dict[str, A
 
 def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     context.begin(LOAD)
-    description, tensors, steps = lane.keep(
-        "start", (payload["parent"], payload["size"]), lambda: _start(payload)
+    began, handover = time.monotonic(), lane.keep("handover", None, Handover)
+    description, start, steps = lane.keep(
+        "start", (payload["parent"], payload["size"]), lambda: _start(lane, handover, payload)
     )
     network = lane.network(description).train()
     if payload["compile"]:
         lane.keep("compiled", network, lambda: compile_layers(network))
     optimizer = lane.keep("optimizer", network, lambda: build_optimizer(network, description, payload))
-    load(_state(network, optimizer), tensors)
+    with torch.no_grad():
+        for name, tensor in _state(network, optimizer).items():
+            tensor.copy_(start[name])
     optimizer.start_job(
         steps, payload["learning_rate"], payload["weight_decay"], DTYPES[payload["precision"]]
     )
@@ -61,21 +66,19 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     context.begin(COMPUTE)
     total, outputs = run_steps(lane, network, optimizer, minibatches, description, payload, context)
 
-    state = host_state(network, optimizer)
-    context.begin(SAVE)  # not sooner: the copy waits for the steps that a GPU has yet to compute
-    fields = {"network": description, "precision": payload["precision"], "steps": optimizer.steps}
-    checksum = write_model(Path(payload["output"]), state, fields, durable=False)
     objective = total.item() / outputs
+    context.begin(SAVE)  # not sooner: reading the objective waits for the steps that a GPU has yet to compute
+    fields = {"network": description, "precision": payload["precision"], "steps": optimizer.steps}
+    model, finite = handover.give(_state(network, optimizer), fields, payload, time.monotonic() - began)
     context.log(
         f"piece {payload['piece']}: {optimizer.steps - steps} minibatches at learning rate "
         f"{payload['learning_rate']:.4g} in {payload['precision']}\n"
         f"Overall average objective function is {objective:.6g} over {outputs} output frames"
     )
-    finite = np.isfinite(objective) and all(np.isfinite(tensor).all() for tensor in state.values())
     return {
-        "objective": objective if finite else None,
+        "objective": objective if finite and math.isfinite(objective) else None,
         "work": frames,
-        "checksum": checksum,
+        **model,
         "splits": context.splits,
         "threads": torch.get_num_threads(),
         "peak_memory": lane.device.peak_memory(),
@@ -97,12 +100,16 @@ def validate(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any
     return {"objective": total.item() / outputs}
 
 
-def _start(payload: Payload) -> tuple[dict[str, Any], dict[str, Array], int]:
-    """Every job of an iteration grows the model alike, so a checkpoint never holds an untrained layer."""
-    model = read_model(Path(payload["model"]))
-    description = model.fields["network"]
-    grown = network_class(description).grown(description, model.tensors, payload["size"], payload["seed"])
-    return *grown, model.fields["steps"]
+def _start(lane: Lane, handover: Handover, payload: Payload) -> tuple[dict[str, Any], dict[str, Tensor], int]:
+    """It stays on the device for all the jobs of an iteration.
+
+    Each of them grows the model alike, so a checkpoint never holds an untrained layer.
+    """
+    tensors, fields = handover.start_model(payload)
+    network = network_class(fields["network"])
+    description, tensors = network.grown(fields["network"], tensors, payload["size"], payload["seed"])
+    start = {name: torch.from_numpy(tensor).to(lane.device.torch) for name, tensor in tensors.items()}
+    return description, start, fields["steps"]
 
 
 def _state(network: Network, optimizer: JobOptimizer) -> dict[str, Tensor]:

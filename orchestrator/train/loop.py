@@ -1,42 +1,48 @@
-"""The driver's side of training: runs each iteration's jobs on the slots, and merges their models."""
+"""The driver's side of training: runs each iteration's jobs on the slots, and merges their models.
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+On one host, the slots wait only for the sum. Checksums, records and checkpoints are made behind them.
+"""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
+from orchestrator import latency
 from orchestrator.console import say, warn
 from orchestrator.disk import require_space
 from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment import TRAIN, Experiment
 from orchestrator.files import sync_file
-from orchestrator.latency import eventually
 from orchestrator.monitor.accounts import Accountant
 from orchestrator.options import Options
 from orchestrator.records import append_record, drop_torn_line, read_records
 from orchestrator.schedule import Iteration
+from orchestrator.shared_tensors import Attachments, can_share
 from orchestrator.slots.pool import Job, Outcome, Pool
 from orchestrator.slots.timesheet import Timesheet
-from orchestrator.tensors import Array, TensorFile
+from orchestrator.tensors import TensorFile, checksum_of
 from orchestrator.train.checkpoint import read_model, write_model
-from orchestrator.train.constraint import constrained
-from orchestrator.train.merge import Merge, choose_jobs, find_bad_jobs
+from orchestrator.train.constraint import constrain
+from orchestrator.train.merge import Lent, Merger, Tensors, choose_jobs, find_bad_jobs
+from orchestrator.train.merge_parts import count_parts, join_parts
 from orchestrator.train.plan import TrainingPlan
 from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.shelf import Shelf
 
 _MOST_FALLBACKS = 3
-# A shorter job is cheaper to run again after a power loss than to force onto the disk.
-_SYNC_JOBS_LONGER_THAN_SECONDS = 5.0
+# A shorter job is cheaper to run again after a kill than to force onto the disk.
+_KEEP_JOBS_LONGER_THAN_SECONDS = 30.0
 
 _RECORDED_RESULTS = (
     "objective",
     "threads",
     "splits",
     "peak_memory",
-    "checksum",
     "fast_paths",
     "device_seconds",
 )
@@ -45,7 +51,10 @@ Record = dict[str, Any]
 
 
 class Watcher(Protocol):
-    """Reads checkpoints while the training goes on. No method blocks or fails."""
+    """Reads checkpoints while the training goes on. No method blocks or fails.
+
+    `offer` is called from the thread that writes the checkpoints, and never beside `resume`.
+    """
 
     def resume(self, iteration: int, end: int) -> None:
         """Training goes from this checkpoint until `end`. Any later ones are void."""
@@ -73,8 +82,14 @@ class Trainer:
         self._accountant = accountant or Accountant(experiment, Timesheet())
         self._shelf = Shelf(experiment.models)
         self._inputs = {"egs": str(experiment.egs), "features": str(experiment.features(TRAIN))}
-        self._background = ThreadPoolExecutor(1, "disk")
-        self._merger = ThreadPoolExecutor(1, "merge")
+        self._in_memory = latency.VARIABLE not in os.environ and can_share()
+        self._merger, self._outboxes = Merger(shared=self._in_memory), Attachments()
+        self._slots = plan.most_jobs  # until an iteration has shown how many there are
+        # Apart, so that a slow disk does not keep the workers' memory from them.
+        self._recorder = ThreadPoolExecutor(1, "records")
+        self._writer = ThreadPoolExecutor(1, "checkpoints")
+        self._flusher = ThreadPoolExecutor(1, "flush")
+        self._recording: list[Future[None]] = []
         self._tidying: Future[None] | None = None
 
     def train(self, end: int, report: Callable[[Iteration, float], None]) -> None:
@@ -91,6 +106,7 @@ class Trainer:
                     raise
                 warn(f"{error}. It will be made again.")
             finally:
+                wait(self._recording)
                 self._finish_tidying()
 
     def _resume(self, end: int) -> int:
@@ -98,7 +114,11 @@ class Trainer:
         if newest >= end and end < len(self._plan.schedule):
             return end
         iteration, model = self._newest_sound_model(newest)
-        self._parent = model.checksum
+        self._parent: Future[str] = Future()
+        self._parent.set_result(model.checksum)
+        self._start: dict[str, Any] = {"parent": model.checksum}
+        # A new one, so that workers take back what they lent to an iteration that was given up.
+        self._mark = 1 + secrets.randbits(62)
         given = self._options.precision
         self._precision = model.fields["precision"] if given == "auto" else given
         if iteration < end:
@@ -130,7 +150,7 @@ class Trainer:
         return sound, model or self._initialise()
 
     def _sound_model(self, iteration: int) -> TensorFile | None:
-        eventually(self._shelf.model(iteration).exists)
+        latency.eventually(self._shelf.model(iteration).exists)
         try:
             return read_model(self._shelf.model(iteration))
         except DamagedFileError as error:
@@ -162,7 +182,7 @@ class Trainer:
         """The jobs of this iteration that an interrupted run has left whole."""
         finished = {}
         for record in read_records(self._experiment.jobs) if self._shelf.job_models(iteration) else ():
-            if (record["iteration"], record["parent"]) != (iteration, self._parent):
+            if (record["iteration"], record["parent"]) != (iteration, self._parent.result()):
                 continue
             if (path := self._shelf.job_model(iteration, record["job"])).exists():
                 try:
@@ -174,41 +194,78 @@ class Trainer:
 
     def _iterate(self, row: Iteration) -> float:
         records, self._finished = self._finished, {}
-        waiting = [job for job in range(1, row.jobs + 1) if job not in records]
-        merge = Merge(partial(self._shelf.job_model, row.iteration), self._merger)
-
-        def offer(job: int) -> None:
-            if row.merge != "pick" and records[job]["objective"] is not None:
-                merge.offer(job)
-
-        for job in records:
-            offer(job)
         self._accountant.running_jobs()
-        for outcome in self._pool.run([self._job(row, job) for job in waiting]):
-            job = waiting[outcome.index]
-            records[job] = self._record(row, job, outcome)
-            offer(job)
-            if outcome.end - outcome.start > _SYNC_JOBS_LONGER_THAN_SECONDS:
-                self._background.submit(sync_file, self._shelf.job_model(row.iteration, job))
-                self._background.submit(sync_file, self._experiment.jobs)
-        objectives = self._good_objectives(row, records)
-        self._accountant.merging()
-        self._advance(row, *merge.mean_of(choose_jobs(objectives, row.merge)))
-        objective = fmean(objectives.values())
-        self._accountant.close(row.iteration, objective, [records[job] for job in waiting])
+        # Jobs that an earlier run left have no checksums of their parts.
+        spread = latency.VARIABLE in os.environ and row.merge != "pick" and not records
+        if parts := count_parts(row.jobs, self._slots) if spread else 0:
+            ran, mean, fields = self._merge_on_workers(row, records, parts)
+        else:
+            ran, mean, fields = self._merge_here(row, records)
+        self._slots = len({record["slot"] for record in ran}) or self._slots
+        objective = fmean(self._good_objectives(records))
+        self._advance(row, mean, fields)
+        self._accountant.close(row.iteration, objective, ran)
         return objective
+
+    def _merge_here(self, row: Iteration, records: dict[int, Record]) -> tuple[list[Record], Tensors, Record]:
+        """Runs the jobs that have no record, and adds theirs. Returns those, the mean and its fields."""
+        self._merger.begin(row.merge)
+        for job, record in records.items():
+            self._merger.offer(job, record["objective"], self._shelf.job_model(row.iteration, job))
+        ran, waiting = [], [job for job in range(1, row.jobs + 1) if job not in records]
+        shared = {"mark": self._mark, "seconds": _KEEP_JOBS_LONGER_THAN_SECONDS} if self._in_memory else None
+        while waiting:
+            for outcome in self._pool.run([self._job(row, job, shared=shared) for job in waiting]):
+                job = waiting[outcome.index]
+                model = self._model_of(row, job, outcome)
+                records[job] = self._record(row, job, outcome, model)
+                ran.append(records[job])
+                self._merger.offer(job, records[job]["objective"], model)
+            # These write files, which cannot be lost again.
+            waiting, shared = self._merger.lacking(), None
+        self._judge(row, records)
+        self._accountant.merging()
+        return ran, *self._merger.mean()
+
+    def _merge_on_workers(
+        self, row: Iteration, records: dict[int, Record], parts: int
+    ) -> tuple[list[Record], Tensors, Record]:
+        checksums = {}
+        for outcome in self._pool.run([self._job(row, job, parts=parts) for job in range(1, row.jobs + 1)]):
+            job = outcome.index + 1
+            records[job] = self._record(row, job, outcome, self._model_of(row, job, outcome))
+            checksums[job] = outcome.result["parts"]
+        chosen = self._judge(row, records)
+        self._accountant.merging()
+        paths = [self._shelf.part(row.iteration, part) for part in range(parts)]
+        payloads = [
+            {
+                "task": "merge_part",
+                "models": [str(self._shelf.job_model(row.iteration, job)) for job in chosen],
+                "checksums": [checksums[job][part] for job in chosen],
+                "part": part,
+                "parts": parts,
+                "output": str(path),
+            }
+            for part, path in enumerate(paths)
+        ]
+        list(
+            self._pool.run(
+                [Job(each, self._experiment.logs / f"merge.{each['part']}.log") for each in payloads]
+            )
+        )
+        return list(records.values()), *join_parts(paths)
 
     def _log(self, row: Iteration, job: int) -> Path:
         return self._experiment.logs / f"train.{row.iteration}.{job}.log"
 
-    def _job(self, row: Iteration, job: int) -> Job:
+    def _job(self, row: Iteration, job: int, **handover: Any) -> Job:
         payload = {
             "task": "train",
             **self._inputs,
             **job_settings(self._options),
             "size": self._plan.size(row.iteration),
             "model": str(self._shelf.model(row.iteration)),
-            "parent": self._parent,
             "output": str(self._shelf.job_model(row.iteration, job)),
             "piece": row.first_piece + job - 1,
             "pieces_per_epoch": self._plan.pieces_per_epoch,
@@ -216,10 +273,23 @@ class Trainer:
             "num_readers": self._options.num_readers,
             "learning_rate": row.learning_rate,
             "precision": self._precision,
+            **handover,
+            **self._start,
         }
         return Job(payload, self._log(row, job))
 
-    def _record(self, row: Iteration, job: int, outcome: Outcome) -> Record:
+    def _model_of(self, row: Iteration, job: int, outcome: Outcome) -> Path | Lent | None:
+        """None if it was in the memory of a worker that has died since."""
+        if not (shared := outcome.result.get("shared")):
+            return self._shelf.job_model(row.iteration, job)
+        if not (outbox := self._outboxes.get(shared["address"])):
+            return None
+        # In the recorder's turn, which by then has taken its checksum.
+        return Lent(
+            outbox.tensors, shared["fields"], partial(self._recorder.submit, setattr, outbox, "mark", 0)
+        )
+
+    def _record(self, row: Iteration, job: int, outcome: Outcome, model: Path | Lent | None) -> Record:
         record = {
             "iteration": row.iteration,
             "job": job,
@@ -228,12 +298,22 @@ class Trainer:
             **{name: outcome.result[name] for name in _RECORDED_RESULTS},
             **{name: getattr(outcome, name) for name in ("attempts", "seconds", "gauges")},
             "precision": self._precision,
-            "parent": self._parent,
         }
-        append_record(self._experiment.jobs, record)
+        checksum, parent = outcome.result.get("checksum"), self._parent
+
+        def append() -> None:
+            own = checksum_of(model.tensors, model.fields) if isinstance(model, Lent) else checksum
+            append_record(self._experiment.jobs, {**record, "checksum": own, "parent": parent.result()})
+
+        self._recording.append(recorded := self._recorder.submit(append))
+        if isinstance(model, Path) and outcome.end - outcome.start > _KEEP_JOBS_LONGER_THAN_SECONDS:
+            self._flusher.submit(sync_file, model)
+            self._flusher.submit(recorded.result)
+            self._flusher.submit(sync_file, self._experiment.jobs)
         return record
 
-    def _good_objectives(self, row: Iteration, records: Mapping[int, Record]) -> dict[int, float]:
+    def _judge(self, row: Iteration, records: Mapping[int, Record]) -> list[int]:
+        """The jobs to merge. Says which are bad."""
         objectives = {job: records[job]["objective"] for job in sorted(records)}
         bad = find_bad_jobs(objectives)
         if len(bad) == len(objectives):
@@ -244,19 +324,42 @@ class Trainer:
             )
         for job, reason in bad.items():
             warn(f"iteration {row.iteration}: job {job} is left out of the merge, as {reason}")
-        return {job: value for job, value in objectives.items() if job not in bad}
+        return choose_jobs(objectives, row.merge)
 
-    def _advance(self, row: Iteration, mean: Mapping[str, Array], fields: Mapping[str, Any]) -> None:
+    def _good_objectives(self, records: Mapping[int, Record]) -> list[float]:
+        objectives = {job: record["objective"] for job, record in records.items()}
+        return [objectives[job] for job in choose_jobs(objectives, "average")]
+
+    def _advance(self, row: Iteration, mean: Tensors, fields: Record) -> None:
         following = row.iteration + 1
-        merged = constrained(mean)
+        constrain(mean)
         self._accountant.saving()
+        # So a kill loses at most this iteration, and the next may overwrite the mean before this one.
         self._finish_tidying()
-        self._parent = write_model(self._shelf.model(following), merged, fields, durable=False)
+        recording, self._recording = self._recording, []
+        self._parent = self._recorder.submit(checksum_of, mean, fields)
+        saved = self._writer.submit(self._save, following, mean, fields, recording)
+        self._tidying = self._flusher.submit(self._tidy, following, saved)
+        # The checksum is not waited for: a worker only needs to tell this model from its last.
+        self._start = {"parent": secrets.token_hex(8)}
+        if self._merger.memory:
+            self._start["start"] = {"address": self._merger.memory.address, "fields": fields}
+        # Whether to stop is known once the watcher has been offered the checkpoint.
+        if not self._merger.memory or self._options.early_stopping:
+            saved.result()
         self._accountant.tidying()
-        self._tidying = self._background.submit(self._tidy, following, self._watcher.offer(following))
 
-    def _tidy(self, newest: int, watched: set[int]) -> None:
+    def _save(
+        self, iteration: int, mean: Tensors, fields: Record, records: Sequence[Future[None]]
+    ) -> set[int]:
+        for record in records:
+            record.result()
+        write_model(self._shelf.model(iteration), mean, fields, durable=False)
+        return self._watcher.offer(iteration)
+
+    def _tidy(self, newest: int, saved: Future[set[int]]) -> None:
         """Runs beside the next iteration. Nothing is removed until what replaces it is on the disk."""
+        watched = saved.result()
         sync_file(self._shelf.model(newest))
         self._shelf.clean_up(newest, self._options.preserve_model_interval, {*self._plan.late, *watched})
 

@@ -1,15 +1,26 @@
 """From the jobs' models to the next model. It runs on the CPU, and leaves the GPUs to the workers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.tensors import Array
+import numpy as np
+
+from orchestrator.shared_tensors import SharedTensors, layout_of
+from orchestrator.tensors import Array, part_of
 from orchestrator.train.checkpoint import read_model
 
 # As in nnet3, in log-probability per frame.
 MAX_OBJECTIVE_GAP = 1.0
+
+# Adding is bound by the memory, which a few cores saturate.
+_MOST_THREADS = 8
+_LEAST_BYTES_FOR_A_THREAD = 4 << 20
+
+Tensors = Mapping[str, Array]
 
 
 class Mean:
@@ -19,18 +30,33 @@ class Mean:
         self._sums: dict[str, Array] = {}
         self.count = 0
 
-    def add(self, tensors: Mapping[str, Array]) -> None:
-        for name, tensor in tensors.items():
-            if not self.count:
-                self._sums[name] = tensor.copy()
-            elif _is_averaged(tensor):
-                self._sums[name] += tensor
+    def add(self, tensors: Tensors) -> None:
+        if self.count:
+            _add(self._sums, tensors)
+        else:
+            self._sums = {name: tensor.copy() for name, tensor in tensors.items()}
         self.count += 1
 
     def value(self) -> dict[str, Array]:
-        return {
-            name: total / self.count if _is_averaged(total) else total for name, total in self._sums.items()
-        }
+        mean = {name: total.copy() for name, total in self._sums.items()}
+        _divide(mean, self.count)
+        return mean
+
+
+def _copy(totals: Tensors, tensors: Tensors) -> None:
+    for name, total in totals.items():
+        np.copyto(total, tensors[name])
+
+
+def _add(totals: Tensors, tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if _is_averaged(tensor):
+            np.add(totals[name], tensor, out=totals[name])
+
+
+def _divide(totals: Tensors, count: int) -> None:
+    for total in filter(_is_averaged, totals.values()):
+        np.divide(total, count, out=total)
 
 
 def _is_averaged(tensor: Array) -> bool:
@@ -38,38 +64,98 @@ def _is_averaged(tensor: Array) -> bool:
     return tensor.dtype.kind == "f"
 
 
-class Merge:
-    """Sums an iteration's models while its later jobs run, in the hope that all of them will be wanted.
+@dataclass(frozen=True)
+class Lent:
+    """A job's model in its worker's memory, which the worker needs back."""
+
+    tensors: Tensors
+    fields: dict[str, Any]
+    give_back: Callable[[], object]
+
+
+class Merger:
+    """Sums an iteration's models while its later jobs run, in the hope that no later one makes them bad.
 
     The sum goes in job order, so its bits do not depend on which job finished first.
     """
 
-    def __init__(self, path_of: Callable[[int], Path], thread: Executor) -> None:
-        self._path_of, self._thread = path_of, thread
-        self._mean, self._fields = Mean(), dict[str, Any]()
-        self._offered: set[int] = set()
-        self._additions: list[Future[None]] = []
+    def __init__(self, *, shared: bool) -> None:
+        """With `shared`, the means are in memory that workers can attach to."""
+        self._shared = shared
+        self._threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._adder, self._helpers = ThreadPoolExecutor(1, "merge"), ThreadPoolExecutor(self._threads, "add")
+        # The jobs read the last mean while theirs is summed, so there are two, which take turns.
+        self._totals: Tensors = {}
+        self._last_totals: Tensors = {}
+        self.memory: SharedTensors | None = None
+        self._last_memory: SharedTensors | None = None
 
-    def offer(self, job: int) -> None:
-        """Its model is whole. Jobs count from 1."""
-        self._offered.add(job)
-        while (following := len(self._additions) + 1) in self._offered:
-            self._additions.append(self._thread.submit(self._add, following))
+    def begin(self, rule: str) -> None:
+        """This overwrites the mean before the last."""
+        self._adder.submit(self._take_turns).result()
+        self._rule = rule
+        self._objectives: dict[int, float | None] = {}
+        self._models: dict[int, Path | Lent] = {}
+        self._summed: list[int] = []
+        self._additions: list[Future[dict[str, Any]]] = []
 
-    def mean_of(self, jobs: Sequence[int]) -> tuple[dict[str, Array], dict[str, Any]]:
-        """The mean of their tensors, and the fields of the last."""
-        for addition in self._additions:
-            addition.result()
-        if list(jobs[: self._mean.count]) != list(range(1, self._mean.count + 1)):
-            self._mean = Mean()
-        for job in jobs[self._mean.count :]:
-            self._add(job)
-        return self._mean.value(), self._fields
+    def _take_turns(self) -> None:
+        self._totals, self._last_totals = self._last_totals, self._totals
+        self.memory, self._last_memory = self._last_memory, self.memory
 
-    def _add(self, job: int) -> None:
-        model = read_model(self._path_of(job))
-        self._mean.add(model.tensors)
-        self._fields = model.fields
+    def offer(self, job: int, objective: float | None, model: Path | Lent | None) -> None:
+        """Jobs count from 1. The model is None if it was lost with its worker."""
+        self._objectives[job] = objective
+        if model:
+            self._models[job] = model
+        wanted = choose_jobs(self._objectives, self._rule)
+        if self._summed != wanted[: len(self._summed)]:
+            self._summed = []
+        for unwanted in self._models.keys() - wanted:
+            if isinstance(spare := self._models.pop(unwanted), Lent):
+                spare.give_back()
+        for following in wanted[len(self._summed) :]:
+            in_turn = self._rule == "pick" or self._objectives.keys() >= set(range(1, following))
+            if not in_turn or following not in self._models:
+                break
+            self._additions.append(self._adder.submit(self._sum, self._models[following], not self._summed))
+            self._summed.append(following)
+            if isinstance(self._models[following], Lent):
+                del self._models[following]
+
+    def lacking(self) -> list[int]:
+        """Jobs that must run again: their memory was lost, or went back before the sum had to start over."""
+        wanted = choose_jobs(self._objectives, self._rule)
+        return [job for job in wanted[len(self._summed) :] if job not in self._models]
+
+    def mean(self) -> tuple[Tensors, dict[str, Any]]:
+        """Once all jobs are offered and none is lacking. The fields are those of the last."""
+        fields = [addition.result() for addition in self._additions][-1]
+        if (count := len(self._summed)) > 1:
+            self._in_parts(lambda totals: _divide(totals, count), self._totals)
+        return self._totals, fields
+
+    def _sum(self, source: Path | Lent, first: bool) -> dict[str, Any]:
+        model = source if isinstance(source, Lent) else read_model(source)
+        if first and (layout := layout_of(model.tensors)) != layout_of(self._totals):
+            if self._shared:
+                self.memory = SharedTensors.create(layout)
+                self._totals = self.memory.tensors
+            else:
+                self._totals = {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()}
+        self._in_parts(_copy if first else _add, self._totals, model.tensors)
+        if isinstance(source, Lent):
+            source.give_back()
+        return model.fields
+
+    def _in_parts(self, action: Callable[..., None], *models: Tensors) -> None:
+        size = sum(total.nbytes for total in self._totals.values())
+        parts = min(self._threads, size // _LEAST_BYTES_FOR_A_THREAD)
+        if parts < 2:
+            action(*models)
+        else:
+            cut = ([part_of(model, part, parts) for part in range(parts)] for model in models)
+            list(self._helpers.map(action, *cut))
 
 
 def find_bad_jobs(objectives: Mapping[int, float | None]) -> dict[int, str]:
@@ -84,6 +170,7 @@ def find_bad_jobs(objectives: Mapping[int, float | None]) -> dict[int, str]:
     return bad
 
 
-def choose_jobs(objectives: Mapping[int, float], merge: str) -> list[int]:
-    jobs = sorted(objectives)
-    return [max(jobs, key=objectives.__getitem__)] if merge == "pick" else jobs
+def choose_jobs(objectives: Mapping[int, float | None], merge: str) -> list[int]:
+    bad = find_bad_jobs(objectives)
+    good = {job: value for job, value in sorted(objectives.items()) if value is not None and job not in bad}
+    return [max(good, key=good.__getitem__)] if good and merge == "pick" else list(good)

@@ -21,6 +21,10 @@ class Shelf:
     def job_models(self, iteration: int) -> list[Path]:
         return list(self.directory.glob(f"jobs/{iteration}.*.safetensors"))
 
+    def part(self, iteration: int, part: int) -> Path:
+        """Of the mean of the iteration's jobs."""
+        return self.directory / "jobs" / f"{iteration}.part{part}.safetensors"
+
     def candidate(self, models: int) -> Path:
         return self.directory / "jobs" / f"combine.{models}.safetensors"
 

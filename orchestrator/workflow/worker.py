@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.decode.forward import forward
 from orchestrator.evaluation.job import evaluate
 from orchestrator.experiment import Experiment
+from orchestrator.heap import keep_freed_memory
 from orchestrator.latency import await_file
 from orchestrator.slots.stopwatch import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
@@ -18,11 +19,13 @@ from orchestrator.train.device import Device, naming_faults
 from orchestrator.train.fit import fit_combination
 from orchestrator.train.lane import Lane
 from orchestrator.train.measure import measure
+from orchestrator.train.merge_parts import merge_part
 from orchestrator.workflow.arrival import await_inputs
 
 TASKS = {
     "initialise": job.initialise,
     "train": job.train,
+    "merge_part": merge_part,
     "validate": job.validate,
     "fit_combination": fit_combination,
     "forward": forward,
@@ -36,6 +39,8 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
     device = Device(kind)
     if kind == "cpu":
         tune_for_cpu()
+    else:
+        keep_freed_memory()
 
     def make_handler() -> Handler:
         with naming_faults():

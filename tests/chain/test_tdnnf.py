@@ -5,7 +5,7 @@ import torch
 from orchestrator.options import Options
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.chain_batches import Supervisor
-from orchestrator.train.constraint import constrained
+from orchestrator.train.constraint import constrain
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import collate
@@ -103,7 +103,8 @@ def test_steps_leave_no_tensor_on_the_host_and_read_none_back():
 def test_a_mean_of_factors_goes_to_the_nearest_that_is_semi_orthogonal():
     mean = np.random.default_rng(0).normal(size=(4, 9)).astype(np.float32)
     names = [f"{owner}layers.0.semi_orthogonal" for owner in ("", "optimizer.momentum.", "module.")]
-    factor, *others = constrained(dict.fromkeys([*names, "output.weight"], mean)).values()
+    constrain(tensors := {name: mean.copy() for name in [*names, "output.weight"]})
+    factor, *others = tensors.values()
     left, sizes, right = np.linalg.svd(mean, full_matrices=False)
     np.testing.assert_allclose(factor, sizes.mean() * left @ right, atol=1e-5)
-    assert all(other is mean for other in others)
+    assert all((other == mean).all() for other in others)

@@ -1,14 +1,11 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.train.checkpoint import write_model
 from orchestrator.train.combine import candidate_sizes
-from orchestrator.train.merge import Mean, Merge, choose_jobs, find_bad_jobs
+from orchestrator.train.merge import Lent, Mean, Merger, choose_jobs, find_bad_jobs
 from orchestrator.train.shelf import Shelf, late_models
+from tests.waiting import wait_until
 
 
 def test_the_mean_leaves_its_models_as_they_are():
@@ -23,34 +20,52 @@ def test_the_mean_leaves_its_models_as_they_are():
 WEIGHTS = np.random.default_rng(0).standard_normal((6, 50), np.float32)
 
 
-@pytest.fixture(scope="module")
-def path_of(tmp_path_factory):
-    shelf = Shelf(tmp_path_factory.mktemp("models"))
-    for job in range(1, 6):
-        write_model(shelf.job_model(0, job), {"weight": WEIGHTS[job]}, {"steps": job}, durable=False)
-    return lambda job: shelf.job_model(0, job)
+def lent(job, given_back):
+    """Like a worker's memory, it is overwritten once it is given back."""
+    tensors = {"weight": WEIGHTS[job].copy(), "count": np.array(job)}
+    return Lent(tensors, {"steps": job}, lambda: (tensors["weight"].fill(np.nan), given_back.append(job)))
 
 
-@given(st.lists(st.integers(1, 5), unique=True), st.sets(st.integers(1, 5), min_size=1).map(sorted))
-def test_the_order_of_finishing_changes_no_bit_and_a_job_left_out_leaves_no_trace(path_of, offered, jobs):
-    with ThreadPoolExecutor(1) as thread:
-        merge = Merge(path_of, thread)
-        for job in offered:
-            merge.offer(job)
-        tensors, fields = merge.mean_of(jobs)
+@given(
+    st.permutations(range(1, 6)),
+    st.lists(st.sampled_from([None, -1.0, -1.8, -2.6]), min_size=5, max_size=5).filter(any),
+    st.sets(st.integers(1, 5), max_size=2),
+    st.sampled_from(["average", "pick"]),
+)
+def test_the_order_of_finishing_changes_no_bit_and_a_job_left_out_leaves_no_trace(order, values, lost, rule):
+    objectives, given_back, merger = dict(enumerate(values, 1)), [], Merger(shared=True)
+    merger.begin(rule)
+    for job in order:
+        merger.offer(job, objectives[job], None if job in lost else lent(job, given_back))
+    for job in (again := merger.lacking()):
+        merger.offer(job, objectives[job], lent(job, given_back))
+    assert not merger.lacking()
+    tensors, fields = merger.mean()
+    jobs = choose_jobs(objectives, rule)
     assert tensors["weight"].tobytes() == (sum(WEIGHTS[jobs]) / len(jobs)).tobytes()
-    assert fields == {"steps": jobs[-1]}
+    assert (tensors["count"], fields) == (jobs[0], {"steps": jobs[-1]})
+    assert sorted(given_back) == sorted([*set(order) - lost, *again])
+    assert not again or lost or find_bad_jobs({job: each for job, each in objectives.items() if each})
 
 
-def test_models_are_read_before_the_last_job_ends(path_of):
-    asked = []
-    with ThreadPoolExecutor(1) as thread:
-        merge = Merge(lambda job: asked.append(job) or path_of(job), thread)
-        for job in (2, 4, 1):
-            merge.offer(job)
-    assert asked == [1, 2]
-    merge.mean_of([1, 2, 3, 4])
-    assert asked == [1, 2, 3, 4]
+def test_memory_goes_back_before_the_last_job_ends():
+    given_back, merger = [], Merger(shared=False)
+    merger.begin("average")
+    for job in (2, 4, 1):
+        merger.offer(job, -1.0, lent(job, given_back))
+    wait_until(lambda: given_back == [1, 2])
+
+
+def test_threads_change_no_bit_and_a_mean_outlasts_the_next_iteration():
+    models = np.random.default_rng(0).standard_normal((2, 3, 3, 1_000_003), np.float32)
+    merger, means = Merger(shared=True), []
+    for iteration in models:
+        merger.begin("average")
+        for job, model in enumerate(iteration, 1):
+            merger.offer(job, -1.0, Lent(dict(zip("abc", model, strict=True)), {}, int))
+        means.append(merger.mean()[0])
+    for mean, iteration in zip(means, models, strict=True):
+        assert np.array_equal(list(mean.values()), sum(iteration) / 3)
 
 
 def test_jobs_are_bad_when_not_finite_or_over_one_behind():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from orchestrator.train.checkpoint import read_model
+from orchestrator.train.shelf import Shelf
 from orchestrator.workflow.standing import look_at
 from tests.needs import require
 from tests.waiting import wait_until
@@ -101,7 +102,8 @@ def test_a_small_disk_is_refused_and_a_full_one_loses_nothing(project, small_dis
     project.inject(jobs={"5.1": ["pause"]})
     driver = project.start("combine", cores=1)
     wait_until((project.directory / "fault.5.1.0").exists)
-    wait_until(lambda: not list((project.exp / "train/jobs").iterdir()))
+    # Clean-up follows the newest checkpoint, and would free some space.
+    wait_until(lambda: Shelf(project.exp / "train").kept() == [0, 4, 5])
     small_disk(0)
     (project.directory / "go").touch()
     assert driver.wait(timeout=120) == 1

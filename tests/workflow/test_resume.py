@@ -25,24 +25,26 @@ def test_a_run_killed_in_every_stage_ends_with_the_same_model(reference, tmp_pat
     pytest.fail(f"too few kills hit: {kills}")
 
 
-def paused_at(project, job, *arguments, **options):
-    project.inject(jobs={job: ["pause"]})
+def paused_at(project, job, *arguments, long=(), **options):
+    project.inject(jobs={job: ["pause"], **{each: ["long"] for each in long}})
     driver = project.start(*arguments, **options)
     wait_until((project.directory / f"fault.{job}.0").exists)
     return driver
 
 
-def test_stage_n_killed_half_way_loses_only_the_job_in_flight(finished, reference):
+def test_stage_n_killed_half_way_loses_only_the_short_jobs_of_one_iteration(finished, reference):
     before = len(finished.records())
-    driver = paused_at(finished, "9.4", "combine", stage=8, cores=1)
+    driver = paused_at(finished, "9.4", "combine", stage=8, cores=1, long=["9.1", "9.3"])
     wait_until(lambda: (finished.records()[-1]["iteration"], finished.records()[-1]["job"]) == (9, 3))
+    wait_until((finished.exp / "train/9.safetensors").exists)
     driver.kill()
     wait_until(lambda: not finished.processes(), 30)
     assert not (finished.exp / "final.safetensors").exists()
 
     assert "training carries on from iteration 9" in finished.run("combine")
     redone = sorted((record["iteration"], record["job"]) for record in finished.records()[before:])
-    assert redone == sorted((r["iteration"], r["job"]) for r in reference.records() if r["iteration"] >= 8)
+    once = [(r["iteration"], r["job"]) for r in reference.records() if r["iteration"] >= 8]
+    assert redone == sorted([*once, (9, 2)])
     assert finished.tensors() == reference.tensors()
 
 

@@ -1,6 +1,7 @@
 """Makes korch's real worker misbehave, as KORCH_TEST_FAULTS says. Python imports this at every start.
 
 jobs:     {"ITERATION.JOB": [fault, ...]}, one fault for each attempt at that job, in order
+          "long" is none: the job only writes its model to a file, as a long one does
 evaluations: {"ITERATION": "fail" or "hang"}. The fault "await" holds a job until its model has been evaluated
 busy:     how many workers find their device busy or unavailable
 standin:  compute on the CPU where the slot is a stand-in GPU
@@ -22,7 +23,7 @@ def install(faults):
 
     from orchestrator.evaluation import job as evaluation
     from orchestrator.slots.worker import _Server
-    from orchestrator.train import checkpoint, device, job
+    from orchestrator.train import device, job
 
     directory = Path(faults["directory"])
     open_device, train = device.Device.__init__, job.train
@@ -67,11 +68,12 @@ def install(faults):
             raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
         if fault == "nan":
             payload = {**payload, "learning_rate": 1e38}
+        if fault in ("cut", "long"):
+            payload = {**payload, "shared": {**payload["shared"], "seconds": 0}}
+        if fault == "behind":
+            payload = {**payload, "learning_rate": 10.0}
         result = train(lane, payload, context)
         if fault == "behind":
-            model = checkpoint.read_model(output)
-            ruined = {name: tensor + 1000 for name, tensor in model.tensors.items()}
-            result["checksum"] = checkpoint.write_model(output, ruined, model.fields, durable=False)
             result["objective"] -= 5
         if fault == "cut":
             os.truncate(output, 1000)

@@ -1,0 +1,111 @@
+"""The worker's side of the hand-over: how a job gets its start model, and gives back its own.
+
+On one host both go through shared memory, so a job costs two copies. Across hosts they are files.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.errors import KorchError
+from orchestrator.shared_tensors import Attachments, Layout, SharedTensors
+from orchestrator.tensors import Array
+from orchestrator.train.checkpoint import read_model, write_model
+from orchestrator.train.lane import to_host
+from orchestrator.train.merge_parts import checksums_of_parts
+
+# One for the loop to add up, while the next job's model goes into the other.
+_OUTBOXES = 2
+
+
+class Handover:
+    """A lane's."""
+
+    def __init__(self) -> None:
+        self._starts = Attachments()
+        self._outboxes: list[SharedTensors] = []
+
+    def start_model(self, payload: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Its tensors, which other workers may be reading too, and its fields."""
+        if not (start := payload.get("start")):
+            model = read_model(Path(payload["model"]))
+            return model.tensors, model.fields
+        if not (shared := self._starts.get(start["address"])):
+            raise KorchError(f"a worker cannot open {start['address'][0]}, the memory of the training loop.")
+        return shared.tensors, start["fields"]
+
+    def give(
+        self,
+        state: Mapping[str, Tensor],
+        fields: Mapping[str, Any],
+        payload: Mapping[str, Any],
+        seconds: float,
+    ) -> tuple[dict[str, Any], bool]:
+        """After a job of so many seconds. Returns where the loop finds the model, and if it is finite."""
+        terms = payload.get("shared")
+        if terms and seconds < terms["seconds"] and (outbox := self._free_outbox(state, terms["mark"])):
+            finite = _copy_out(state, outbox.tensors)
+            outbox.mark = terms["mark"]
+            return {"shared": {"address": outbox.address, "fields": fields}}, finite
+        tensors = to_host(state)
+        result: dict[str, Any] = {
+            "checksum": write_model(Path(payload["output"]), tensors, fields, durable=False)
+        }
+        if parts := payload.get("parts"):
+            result["parts"] = checksums_of_parts(tensors, parts)
+        return result, _is_finite(tensors)
+
+    def _free_outbox(self, state: Mapping[str, Tensor], taken: int) -> SharedTensors | None:
+        """None while the loop holds both, as behind a slow job. It clears the mark when it is done."""
+        layout = _layout(state)
+        free = [outbox for outbox in self._outboxes if outbox.mark != taken]
+        for outbox in free:
+            if outbox.layout == layout:
+                return outbox
+            self._outboxes.remove(outbox)  # the network has grown
+        if len(self._outboxes) == _OUTBOXES:
+            return None
+        self._outboxes.append(outbox := SharedTensors.create(layout))
+        if any(tensor.is_cuda for tensor in state.values()):
+            _pin(outbox)
+        return outbox
+
+
+def _layout(state: Mapping[str, Tensor]) -> Layout:
+    codes = {
+        dtype: torch.empty(0, dtype=dtype).numpy().dtype.str for dtype in {t.dtype for t in state.values()}
+    }
+    return {name: (codes[tensor.dtype], tuple(tensor.shape)) for name, tensor in state.items()}
+
+
+def _pin(shared: SharedTensors) -> None:
+    """Lets the card write straight into it. Where the driver refuses, the copy is only slower."""
+    cudart, memory = torch.cuda.cudart(), shared.bytes  # type: ignore[no-untyped-call]
+    if int(cudart.cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)) == 0:
+        # It holds the memory, which must stay mapped until then.
+        weakref.finalize(shared, lambda: cudart.cudaHostUnregister(memory.ctypes.data))
+    else:
+        # CUDA keeps the error for the next launch to report.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+
+
+@torch.no_grad()
+def _copy_out(state: Mapping[str, Tensor], tensors: Mapping[str, Array]) -> bool:
+    """Whether all is finite. A sum shows that cheaply: on the card, or while the tensor is in the cache."""
+    sums = []
+    for name, tensor in state.items():
+        torch.from_numpy(tensors[name]).copy_(tensor, non_blocking=True)
+        sums.append(tensor.sum(dtype=torch.float32))
+    # Reading the result waits for the copies too. A sum of finite numbers can overflow.
+    return bool(torch.stack(sums).sum().isfinite()) or _is_finite(tensors)
+
+
+def _is_finite(tensors: Mapping[str, Array]) -> bool:
+    return all(np.isfinite(tensor).all() for tensor in tensors.values())

@@ -1,0 +1,181 @@
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator import latency
+from orchestrator.errors import DamagedFileError
+from orchestrator.shared_tensors import Attachments, SharedTensors
+from orchestrator.slots.worker import JobContext
+from orchestrator.train import job, loop
+from orchestrator.train.checkpoint import read_model
+from orchestrator.train.handover import Handover
+from orchestrator.train.lane import Lane
+from orchestrator.train.merge_parts import count_parts, join_parts, merge_part
+from orchestrator.workflow.worker import TASKS
+from tests.workflow.project import Project
+
+OWNER = """from orchestrator.shared_tensors import SharedTensors
+shared = SharedTensors.create({"a": ("<f4", (3,))})
+shared.tensors["a"][:] = 1, 2, 3
+print(*shared.address, flush=True)
+input()"""
+
+
+def mapped(name="korch-"):
+    return Path("/proc/self/maps").read_text().count(f"memfd:{name}")
+
+
+def test_memory_outlasts_a_killed_owner_only_while_it_is_used():
+    with subprocess.Popen(
+        [sys.executable, "-c", OWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
+        address, attachments = owner.stdout.readline().decode().split(), Attachments()
+        shared = attachments.get(address)
+        owner.kill()
+    assert shared.tensors["a"].tolist() == [1, 2, 3]
+    assert Attachments().get(address) is None
+    del shared
+    other = SharedTensors.create({})
+    assert attachments.get(other.address) and not mapped(address[1])
+
+
+def test_a_descriptor_that_is_used_again_is_not_mistaken():
+    address = SharedTensors.create({}).address
+    successor = SharedTensors.create({})
+    assert successor.address[0] == address[0] and Attachments().get(address) is None
+
+
+def give(handover, path, state, mark=1, seconds=0, **payload):
+    payload = {"output": str(path), "shared": {"mark": mark, "seconds": 30}, **payload}
+    return handover.give(state, {"steps": 1}, payload, seconds)
+
+
+def test_a_lane_lends_two_models_at_most_and_writes_any_others(tmp_path):
+    handover, state, path = Handover(), {"a": torch.ones(3), "n": torch.tensor(7)}, tmp_path / "job"
+    assert "shared" not in give(handover, path, state, seconds=31)[0]
+    first, second, third = (give(handover, path, state)[0] for _ in range(3))
+    assert first != second and third == {"checksum": read_model(path).checksum}
+    outbox = Attachments().get(second["shared"]["address"])
+    assert outbox.tensors["a"].tolist() == [1, 1, 1] and outbox.tensors["n"] == 7
+    outbox.mark = 0
+    assert give(handover, path, state)[0] == second
+    assert give(handover, path, state, mark=2)[0] == first
+
+
+@pytest.mark.parametrize("seconds", [0, 31])
+@pytest.mark.parametrize(("value", "finite"), [(np.nan, False), (-np.inf, False), (-3e38, True)])
+def test_only_numbers_that_are_not_finite_are_called_so(tmp_path, seconds, value, finite):
+    state = {"a": torch.ones(3), "b": torch.tensor([1, value, value])}
+    assert give(Handover(), tmp_path / "job", state, seconds=seconds)[1] == finite
+
+
+def merge_in_parts(folder, states, parts, spoil=lambda path: None):
+    paths = [folder / f"job{number}" for number in range(len(states))]
+    results = [
+        give(Handover(), path, state, shared=None, parts=parts)[0]
+        for path, state in zip(paths, states, strict=True)
+    ]
+    spoil(paths[-1])
+    for part in range(parts):
+        payload = {"models": paths, "part": part, "parts": parts, "output": folder / f"part{part}"}
+        merge_part(None, {**payload, "checksums": [each["parts"][part] for each in results]}, JobContext())
+    return join_parts([folder / f"part{part}" for part in range(parts)])
+
+
+@given(st.lists(st.lists(st.integers(0, 4), max_size=2), min_size=1, max_size=4), st.integers(1, 7))
+def test_parts_of_any_tensors_make_up_their_mean(tmp_path_factory, shapes, parts):
+    random = torch.Generator().manual_seed(0)
+    weights = [
+        {f"w{n}": torch.randn(each, generator=random) for n, each in enumerate(shapes)} for _ in range(3)
+    ]
+    states = [{**each, "count": torch.tensor([number, 9])} for number, each in enumerate(weights)]
+    mean, fields = merge_in_parts(tmp_path_factory.mktemp("parts"), states, parts)
+    assert mean.pop("count").tolist() == [0, 9] and fields == {"steps": 1}
+    for name in weights[0]:
+        assert np.array_equal(mean[name], sum(each[name].numpy() for each in weights) / 3)
+
+
+def test_damage_to_a_part_is_found(tmp_path):
+    def spoil(path):
+        path.write_bytes(path.read_bytes()[:-1] + b"x")
+
+    with pytest.raises(DamagedFileError, match="job1"):
+        merge_in_parts(tmp_path, [{"a": torch.ones(9)}] * 2, 3, spoil)
+
+
+def test_workers_merge_where_there_are_many():
+    assert [count_parts(*each) for each in [(18, 2), (2, 2), (18, 18), (8, 64), (256, 64)]] == [
+        0,
+        0,
+        18,
+        8,
+        64,
+    ]
+
+
+SHORT = {"target": "train", "exit_stage": 3, "num_jobs_initial": 4}
+
+
+def train(folder):
+    project = Project.create(folder)
+    project.run_here(**SHORT)
+    return project
+
+
+def checksums(project):
+    return {
+        (each["iteration"], each["job"]): (each["checksum"], each["parent"]) for each in project.records()
+    }
+
+
+def newest(project):
+    return read_model(project.exp / "train/3.safetensors").checksum
+
+
+@pytest.fixture(scope="module")
+def in_memory(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("memory") / "project")
+
+
+def test_records_name_the_checkpoints_that_were_written_behind_them(in_memory):
+    assert checksums(in_memory)[2, 1][1] == read_model(in_memory.exp / "train/2.safetensors").checksum
+    assert len({own for own, _ in checksums(in_memory).values()}) == 12
+
+
+def test_a_host_without_shared_memory_gives_the_same_bits(in_memory, tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSYS, "")
+
+    monkeypatch.setattr(os, "memfd_create", refuse)
+    project = train(tmp_path)
+    assert (newest(project), checksums(project)) == (newest(in_memory), checksums(in_memory))
+
+
+def test_a_merge_by_the_workers_gives_the_same_bits(in_memory, tmp_path, monkeypatch):
+    merged = []
+    monkeypatch.setenv(latency.VARIABLE, "0")
+    monkeypatch.setattr("orchestrator.workflow.worker.await_inputs", lambda *_: None)
+    monkeypatch.setattr(loop, "count_parts", lambda *_: 3)
+    monkeypatch.setitem(TASKS, "merge_part", lambda *given: merged.append(1) or merge_part(*given))
+    project = train(tmp_path)
+    assert (newest(project), checksums(project), len(merged)) == (newest(in_memory), checksums(in_memory), 6)
+
+
+def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_path, monkeypatch):
+    def losing(lane, payload, context):
+        # In a lane that is gone before the loop looks.
+        doomed = payload["output"].endswith("1.4.safetensors")
+        return job.train(Lane(lane.device) if doomed else lane, payload, context)
+
+    monkeypatch.setitem(TASKS, "train", losing)
+    project = train(tmp_path)
+    assert (newest(project), checksums(project)) == (newest(in_memory), checksums(in_memory))
+    assert len(project.records()) == 13
