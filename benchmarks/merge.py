@@ -42,6 +42,7 @@ def merge(shelf: Shelf, jobs: int) -> tuple[float, float]:
     merger.begin("average")
     for job in range(1, jobs + 1):
         merger.offer(job, 0.0, shelf.job_model(0, job))
+    merger.finish()
     write_model(shelf.model(1), *merger.mean(), durable=False)
     seconds = time.perf_counter() - start
     # getrusage would count the peak of the process that started this one.

@@ -17,6 +17,8 @@ from orchestrator.slots.source import Link, Slot
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"], "1"
 )
+# Copies of over 4 MB pass the cache by. Left alone, glibc may take the cache of a whole socket to be ours.
+_LARGE_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={4 << 20}"}
 
 
 class WorkerProcess:
@@ -37,7 +39,7 @@ class WorkerProcess:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    env={**os.environ, **ONE_THREAD, **slot.environment},
+                    env={**_LARGE_COPIES, **os.environ, **ONE_THREAD, **slot.environment},
                     pass_fds=[tether, *slot.descriptors],
                     start_new_session=True,
                 )

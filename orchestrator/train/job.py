@@ -17,7 +17,7 @@ from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, write_model
 from orchestrator.train.compiling import compile_layers
 from orchestrator.train.device import DTYPES
 from orchestrator.train.examples import open_examples
-from orchestrator.train.handover import Handover
+from orchestrator.train.handover import Handover, copy_state
 from orchestrator.train.lane import Lane, load, to_host
 from orchestrator.train.models import build_network, network_class
 from orchestrator.train.models.network import Network
@@ -52,9 +52,7 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     if payload["compile"]:
         lane.keep("compiled", network, lambda: compile_layers(network))
     optimizer = lane.keep("optimizer", network, lambda: build_optimizer(network, description, payload))
-    with torch.no_grad():
-        for name, tensor in _state(network, optimizer).items():
-            tensor.copy_(start[name])
+    copy_state(_state(network, optimizer), start)
     optimizer.start_job(
         steps, payload["learning_rate"], payload["weight_decay"], DTYPES[payload["precision"]]
     )

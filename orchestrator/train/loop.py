@@ -214,17 +214,19 @@ class Trainer:
             self._merger.offer(job, record["objective"], self._shelf.job_model(row.iteration, job))
         ran, waiting = [], [job for job in range(1, row.jobs + 1) if job not in records]
         shared = {"mark": self._mark, "seconds": _KEEP_JOBS_LONGER_THAN_SECONDS} if self._in_memory else None
-        while waiting:
+        while True:
             for outcome in self._pool.run([self._job(row, job, shared=shared) for job in waiting]):
                 job = waiting[outcome.index]
                 model = self._model_of(row, job, outcome)
                 records[job] = self._record(row, job, outcome, model)
                 ran.append(records[job])
                 self._merger.offer(job, records[job]["objective"], model)
-            # These write files, which cannot be lost again.
-            waiting, shared = self._merger.lacking(), None
+            self._accountant.merging()
+            if not (waiting := self._merger.finish()):
+                break
+            self._accountant.running_jobs()
+            shared = None  # they write files, which cannot be lost again
         self._judge(row, records)
-        self._accountant.merging()
         return ran, *self._merger.mean()
 
     def _merge_on_workers(

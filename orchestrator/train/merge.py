@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +50,21 @@ def _copy(totals: Tensors, tensors: Tensors) -> None:
 
 
 def _add(totals: Tensors, tensors: Tensors) -> None:
-    for name, tensor in tensors.items():
-        if _is_averaged(tensor):
-            np.add(totals[name], tensor, out=totals[name])
+    with np.errstate(over="ignore", invalid="ignore"):  # a job that diverged is found in the mean
+        for name, tensor in tensors.items():
+            if _is_averaged(tensor):
+                np.add(totals[name], tensor, out=totals[name])
 
 
 def _divide(totals: Tensors, count: int) -> None:
     for total in filter(_is_averaged, totals.values()):
         np.divide(total, count, out=total)
+
+
+def _finish(totals: Tensors, count: int) -> bool:
+    """Whether the mean is finite."""
+    _divide(totals, count)
+    return all(np.isfinite(total).all() for total in totals.values())
 
 
 def _is_averaged(tensor: Array) -> bool:
@@ -123,17 +131,23 @@ class Merger:
             if isinstance(self._models[following], Lent):
                 del self._models[following]
 
-    def lacking(self) -> list[int]:
-        """Jobs that must run again: their memory was lost, or went back before the sum had to start over."""
+    def finish(self) -> list[int]:
+        """Once all jobs are offered. Returns those that must run again, or none if the mean is ready.
+
+        Their memory was lost, or had gone back when the sum had to start over.
+        """
         wanted = choose_jobs(self._objectives, self._rule)
+        if wanted and self._summed == wanted:
+            self._fields = [addition.result() for addition in self._additions][-1]
+            finite = self._in_parts(partial(_finish, count=len(wanted)), self._totals)
+            # Only a job that writes a file checks its own model, which will show who is to blame.
+            if not all(finite) and not self._models.keys() >= set(wanted):
+                self._summed = []
         return [job for job in wanted[len(self._summed) :] if job not in self._models]
 
     def mean(self) -> tuple[Tensors, dict[str, Any]]:
-        """Once all jobs are offered and none is lacking. The fields are those of the last."""
-        fields = [addition.result() for addition in self._additions][-1]
-        if (count := len(self._summed)) > 1:
-            self._in_parts(lambda totals: _divide(totals, count), self._totals)
-        return self._totals, fields
+        """With the fields of the last job."""
+        return self._totals, self._fields
 
     def _sum(self, source: Path | Lent, first: bool) -> dict[str, Any]:
         model = source if isinstance(source, Lent) else read_model(source)
@@ -148,14 +162,13 @@ class Merger:
             source.give_back()
         return model.fields
 
-    def _in_parts(self, action: Callable[..., None], *models: Tensors) -> None:
+    def _in_parts(self, action: Callable[..., object], *models: Tensors) -> list[object]:
         size = sum(total.nbytes for total in self._totals.values())
         parts = min(self._threads, size // _LEAST_BYTES_FOR_A_THREAD)
         if parts < 2:
-            action(*models)
-        else:
-            cut = ([part_of(model, part, parts) for part in range(parts)] for model in models)
-            list(self._helpers.map(action, *cut))
+            return [action(*models)]
+        cut = ([part_of(model, part, parts) for part in range(parts)] for model in models)
+        return list(self._helpers.map(action, *cut))
 
 
 def find_bad_jobs(objectives: Mapping[int, float | None]) -> dict[int, str]:

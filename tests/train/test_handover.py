@@ -16,9 +16,10 @@ from orchestrator.shared_tensors import Attachments, SharedTensors
 from orchestrator.slots.worker import JobContext
 from orchestrator.train import job, loop
 from orchestrator.train.checkpoint import read_model
-from orchestrator.train.handover import Handover
+from orchestrator.train.handover import Handover, copy_state
 from orchestrator.train.lane import Lane
 from orchestrator.train.merge_parts import count_parts, join_parts, merge_part
+from orchestrator.train.step import run_steps
 from orchestrator.workflow.worker import TASKS
 from tests.workflow.project import Project
 
@@ -70,11 +71,12 @@ def test_a_lane_lends_two_models_at_most_and_writes_any_others(tmp_path):
     assert give(handover, path, state, mark=2)[0] == first
 
 
-@pytest.mark.parametrize("seconds", [0, 31])
-@pytest.mark.parametrize(("value", "finite"), [(np.nan, False), (-np.inf, False), (-3e38, True)])
-def test_only_numbers_that_are_not_finite_are_called_so(tmp_path, seconds, value, finite):
-    state = {"a": torch.ones(3), "b": torch.tensor([1, value, value])}
-    assert give(Handover(), tmp_path / "job", state, seconds=seconds)[1] == finite
+@pytest.mark.parametrize("lead", [0, 16, 200])
+def test_a_state_is_copied_in_place_wherever_it_lies(lead):
+    memory = torch.arange(4096.0)
+    target = memory[2048 + lead :][:6].view(2, 3).T
+    copy_state({"a": target}, {"a": memory[:6].view(3, 2)})
+    assert target.tolist() == [[0, 1], [2, 3], [4, 5]]
 
 
 def merge_in_parts(folder, states, parts, spoil=lambda path: None):
@@ -179,3 +181,18 @@ def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_
     project = train(tmp_path)
     assert (newest(project), checksums(project)) == (newest(in_memory), checksums(in_memory))
     assert len(project.records()) == 13
+
+
+def test_weights_that_a_last_step_has_ruined_are_found_in_the_sum(tmp_path, monkeypatch, capfd):
+    def ruining(lane, network, optimizer, minibatches, description, payload, context):
+        result = run_steps(lane, network, optimizer, minibatches, description, payload, context)
+        if payload["output"].endswith("2.3.safetensors"):
+            network.output.bias.data[0] = np.inf
+        return result
+
+    monkeypatch.setattr(job, "run_steps", ruining)
+    project = train(tmp_path)
+    assert "iteration 2: job 3 is left out of the merge, as its weights" in capfd.readouterr().err
+    assert all(
+        np.isfinite(each).all() for each in read_model(project.exp / "train/3.safetensors").tensors.values()
+    )

@@ -37,9 +37,9 @@ def test_the_order_of_finishing_changes_no_bit_and_a_job_left_out_leaves_no_trac
     merger.begin(rule)
     for job in order:
         merger.offer(job, objectives[job], None if job in lost else lent(job, given_back))
-    for job in (again := merger.lacking()):
+    for job in (again := merger.finish()):
         merger.offer(job, objectives[job], lent(job, given_back))
-    assert not merger.lacking()
+    assert not (again and merger.finish())
     tensors, fields = merger.mean()
     jobs = choose_jobs(objectives, rule)
     assert tensors["weight"].tobytes() == (sum(WEIGHTS[jobs]) / len(jobs)).tobytes()
@@ -63,6 +63,7 @@ def test_threads_change_no_bit_and_a_mean_outlasts_the_next_iteration():
         merger.begin("average")
         for job, model in enumerate(iteration, 1):
             merger.offer(job, -1.0, Lent(dict(zip("abc", model, strict=True)), {}, int))
+        assert not merger.finish()
         means.append(merger.mean()[0])
     for mean, iteration in zip(means, models, strict=True):
         assert np.array_equal(list(mean.values()), sum(iteration) / 3)
