@@ -5,6 +5,7 @@ On one host, the slots wait only for the sum. Checksums, records and checkpoints
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -287,9 +288,8 @@ class Trainer:
         if not (outbox := self._outboxes.get(shared["address"])):
             return None
         # In the recorder's turn, which by then has taken its checksum.
-        return Lent(
-            outbox.tensors, shared["fields"], partial(self._recorder.submit, setattr, outbox, "mark", 0)
-        )
+        give_back = partial(self._recorder.submit, setattr, outbox, "mark", 0)
+        return Lent(outbox.tensors, shared["fields"], give_back, outcome.end + _head_start(outcome))
 
     def _record(self, row: Iteration, job: int, outcome: Outcome, model: Path | Lent | None) -> Record:
         record = {
@@ -301,10 +301,15 @@ class Trainer:
             **{name: getattr(outcome, name) for name in ("attempts", "seconds", "gauges")},
             "precision": self._precision,
         }
-        checksum, parent = outcome.result.get("checksum"), self._parent
+        parent = self._parent
 
         def append() -> None:
-            own = checksum_of(model.tensors, model.fields) if isinstance(model, Lent) else checksum
+            own = outcome.result.get("checksum")
+            if isinstance(model, Lent):
+                # After the sum too. With early stopping, the slots wait for the records.
+                pause = 0 if self._options.early_stopping else 3 * _head_start(outcome)
+                time.sleep(min(pause, max(0.0, outcome.end + pause - time.time())))
+                own = checksum_of(model.tensors, model.fields)
             append_record(self._experiment.jobs, {**record, "checksum": own, "parent": parent.result()})
 
         self._recording.append(recorded := self._recorder.submit(append))
@@ -369,3 +374,8 @@ class Trainer:
         tidying, self._tidying = self._tidying, None
         if tidying:
             tidying.result()
+
+
+def _head_start(outcome: Outcome) -> float:
+    """Seconds for which work on a job's model leaves the cores and the memory bus to the slots' next jobs."""
+    return min(0.06 * (outcome.end - outcome.start), 0.2)

@@ -1,6 +1,8 @@
 """From the jobs' models to the next model. It runs on the CPU, and leaves the GPUs to the workers."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ MAX_OBJECTIVE_GAP = 1.0
 # Adding is bound by the memory, which a few cores saturate.
 _MOST_THREADS = 8
 _LEAST_BYTES_FOR_A_THREAD = 4 << 20
+_BLOCK = 1 << 17
 
 Tensors = Mapping[str, Array]
 
@@ -56,15 +59,14 @@ def _add(totals: Tensors, tensors: Tensors) -> None:
                 np.add(totals[name], tensor, out=totals[name])
 
 
-def _divide(totals: Tensors, count: int) -> None:
+def _divide(totals: Tensors, count: int) -> bool:
+    """Returns whether the mean is finite. In blocks, so that one pass over the memory does both."""
+    finite = True
     for total in filter(_is_averaged, totals.values()):
-        np.divide(total, count, out=total)
-
-
-def _finish(totals: Tensors, count: int) -> bool:
-    """Whether the mean is finite."""
-    _divide(totals, count)
-    return all(np.isfinite(total).all() for total in totals.values())
+        for start in range(0, total.size, _BLOCK):
+            block = total.reshape(-1)[start : start + _BLOCK]
+            finite &= bool(np.isfinite(np.divide(block, count, out=block)).all())
+    return finite
 
 
 def _is_averaged(tensor: Array) -> bool:
@@ -79,6 +81,8 @@ class Lent:
     tensors: Tensors
     fields: dict[str, Any]
     give_back: Callable[[], object]
+    not_before: float = 0.0
+    """By `time.time`. Until then, adding it would take a core from the worker as it starts its next job."""
 
 
 class Merger:
@@ -102,6 +106,7 @@ class Merger:
         """This overwrites the mean before the last."""
         self._adder.submit(self._take_turns).result()
         self._rule = rule
+        self._slots_wait = threading.Event()
         self._objectives: dict[int, float | None] = {}
         self._models: dict[int, Path | Lent] = {}
         self._summed: list[int] = []
@@ -136,10 +141,11 @@ class Merger:
 
         Their memory was lost, or had gone back when the sum had to start over.
         """
+        self._slots_wait.set()
         wanted = choose_jobs(self._objectives, self._rule)
         if wanted and self._summed == wanted:
             self._fields = [addition.result() for addition in self._additions][-1]
-            finite = self._in_parts(partial(_finish, count=len(wanted)), self._totals)
+            finite = self._in_parts(partial(_divide, count=len(wanted)), self._totals)
             # Only a job that writes a file checks its own model, which will show who is to blame.
             if not all(finite) and not self._models.keys() >= set(wanted):
                 self._summed = []
@@ -150,6 +156,8 @@ class Merger:
         return self._totals, self._fields
 
     def _sum(self, source: Path | Lent, first: bool) -> dict[str, Any]:
+        if isinstance(source, Lent):
+            self._slots_wait.wait(source.not_before - time.time())
         model = source if isinstance(source, Lent) else read_model(source)
         if first and (layout := layout_of(model.tensors)) != layout_of(self._totals):
             if self._shared:
