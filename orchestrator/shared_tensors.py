@@ -20,6 +20,9 @@ Address = Sequence[str]
 """A path, and the name that the memory there must have: pids and descriptors are used again."""
 
 _ALIGNMENT = 64
+# Scatters the tensors' places within a page. Else all may lie at the one distance from the heap's tensors at
+# which copying is slow.
+_GAP_BYTES = 25 * _ALIGNMENT
 # The mark, and the length of the layout, which follows as JSON.
 _HEAD_BYTES = 16
 
@@ -72,7 +75,7 @@ def _offsets(layout: Layout, header_bytes: int) -> list[int]:
     offsets = [0]
     sizes = (np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in layout.values())
     for size in (_HEAD_BYTES + header_bytes, *sizes):
-        offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
+        offsets.append(offsets[-1] + size + -size % _ALIGNMENT + _GAP_BYTES)
     return offsets[1:]
 
 

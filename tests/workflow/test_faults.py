@@ -94,8 +94,8 @@ def small_disk(project):
 
 
 def test_a_small_disk_is_refused_and_a_full_one_loses_nothing(project, small_disk, reference):
-    small_disk(300)
-    assert "the features need about 0.8 MB" in project.run(status=1)
+    small_disk(150)
+    assert "the features need about 0.2 MB" in project.run(status=1)
     assert not (project.exp / "features").exists()
 
     small_disk(50_000)
