@@ -34,7 +34,6 @@ def run_steps(lane, network, optimizer, _minibatches, _description, payload, _co
         tensor.view(-1)[::STRIDE] += change(payload["piece"])
     total = torch.zeros((), device=lane.device.torch)
     time.sleep(max(0.0, end - time.perf_counter()))
-    lane.report = lambda: {"fast_paths": [], "device_seconds": None}
     return total, 1
 
 

@@ -45,6 +45,7 @@ _RECORDED_RESULTS = (
     "splits",
     "peak_memory",
     "fast_paths",
+    "fallbacks",
     "device_seconds",
 )
 
@@ -297,7 +298,7 @@ class Trainer:
             "job": job,
             **{name: getattr(outcome, name) for name in ("slot", "device", "host", "start", "end")},
             "frames": outcome.result["work"],
-            **{name: outcome.result[name] for name in _RECORDED_RESULTS},
+            **{name: outcome.result[name] for name in _RECORDED_RESULTS if name in outcome.result},
             **{name: getattr(outcome, name) for name in ("attempts", "seconds", "gauges")},
             "precision": self._precision,
         }
