@@ -2,11 +2,25 @@
 
 import ctypes
 import gc
+import os
 import platform
 
 # From malloc.h.
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -2, -4, -8
 _THREAD_HEAP_BYTES = 64 << 20
+_TUNABLES = (
+    # Without these two, arrays of varying size leave holes, and a worker grows to thrice its need. A thread's
+    # own heap comes in pieces of 64 MB, and the small blocks that it caches keep free memory from joining.
+    "glibc.malloc.arena_max=1",
+    "glibc.malloc.tcache_count=0",
+    # Larger copies pass the cache by. Left alone, glibc may take the cache of a whole socket to be ours.
+    f"glibc.cpu.x86_non_temporal_threshold={4 << 20}",
+)
+
+
+def tunables() -> dict[str, str]:
+    """For a worker's environment, as glibc reads them only when a process starts. The user's own win."""
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [*_TUNABLES, os.environ.get("GLIBC_TUNABLES")]))}
 
 
 def keep_freed_memory() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from orchestrator.errors import KorchError
+from orchestrator.heap import tunables
 from orchestrator.slots.protocol import Message, decode
 from orchestrator.slots.source import Link, Slot
 
@@ -17,8 +18,6 @@ from orchestrator.slots.source import Link, Slot
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"], "1"
 )
-# Copies of over 4 MB pass the cache by. Left alone, glibc may take the cache of a whole socket to be ours.
-_LARGE_COPIES = {"GLIBC_TUNABLES": f"glibc.cpu.x86_non_temporal_threshold={4 << 20}"}
 
 
 class WorkerProcess:
@@ -39,7 +38,7 @@ class WorkerProcess:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    env={**_LARGE_COPIES, **os.environ, **ONE_THREAD, **slot.environment},
+                    env={**os.environ, **ONE_THREAD, **tunables(), **slot.environment},
                     pass_fds=[tether, *slot.descriptors],
                     start_new_session=True,
                 )
