@@ -61,14 +61,48 @@ mini_librispeech:
   num_epochs: 9
   num_jobs_initial: 2
   num_jobs_final: 4
+  num_jobs_step: 2
+  frame_subsampling_factor: 4
+  phone_lm_order: 3
+  min_biphone_count: 200
+  hidden_dim: 384
+  bottleneck_dim: 96
+  num_hidden_layers: 8
+  minibatch_size: 10
+  initial_effective_lrate: 0.003
+  final_effective_lrate: 0.00018
+  beam: 14
+  max_active: 5000
+  lm_weights:
+  - 0.8
+  - 1
+  - 1.2
+  word_insertion_penalties:
+  - 0.5
+  - 1
 mini_librispeech_large:
   objective: lfmmi
   stress_marks: remove
   num_epochs: 9
   num_jobs_initial: 2
   num_jobs_final: 4
-  model: tdnnf
+  num_jobs_step: 2
+  frame_subsampling_factor: 3
+  phone_lm_order: 4
+  min_biphone_count: 100
   hidden_dim: 1536
   bottleneck_dim: 256
   num_hidden_layers: 16
   minibatch_size: 32
+  initial_effective_lrate: 0.003
+  final_effective_lrate: 0.00018
+  beam: 14
+  max_active: 5000
+  lm_weights:
+  - 0.8
+  - 1
+  - 1.2
+  word_insertion_penalties:
+  - 0.5
+  - 1
+  model: tdnnf

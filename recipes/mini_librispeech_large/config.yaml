@@ -5,3 +5,7 @@ hidden_dim: 1536
 bottleneck_dim: 256
 num_hidden_layers: 16
 minibatch_size: 32
+# The small recipe saves on these for a CPU's sake.
+frame_subsampling_factor: 3
+phone_lm_order: 4
+min_biphone_count: 100
