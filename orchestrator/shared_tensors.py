@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.memory_file import open_memory_file
+
 Layout = dict[str, tuple[str, tuple[int, ...]]]
 """The dtype and the shape of each tensor."""
 Address = Sequence[str]
@@ -52,7 +54,7 @@ class SharedTensors:
     def create(cls, layout: Layout) -> "SharedTensors":
         """Others can attach to it for as long as the result lives."""
         name, header = f"korch-{os.urandom(8).hex()}", json.dumps(layout).encode()
-        descriptor = os.memfd_create(name)
+        descriptor = open_memory_file(name)
         os.ftruncate(descriptor, _offsets(layout, len(header))[-1])
         os.pwrite(descriptor, np.array([0, len(header)], np.int64).tobytes() + header, 0)
         # In a container, /proc may count processes otherwise than `getpid` does.

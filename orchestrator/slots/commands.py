@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.console import say, warn
 from orchestrator.errors import KorchError, explain
+from orchestrator.memory_file import open_memory_file
 from orchestrator.slots import joblog
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.descendants import adopt_orphans, end_descendants
@@ -115,7 +116,7 @@ class ArrayRunner:
         log, command = (self._array.expand(text, number) for text in (self._array.log, self._array.command))
         joblog.write_header(log, command)
         # On bash's input, as in run.pl: an argument could not hold a command of more than 128 KiB.
-        with open(os.memfd_create("job"), "w+b") as script, open(log, "ab") as output:
+        with open(open_memory_file("job"), "w+b") as script, open(log, "ab") as output:
             script.write(os.fsencode(f"( {command}) </dev/null"))
             script.seek(0)
             inherited = claim.descriptors if claim else []
