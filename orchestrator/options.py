@@ -292,9 +292,10 @@ class Options(BaseModel):
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = _option(
         "auto", "running", "For iterations still to run. `auto` picks once, and keeps to its pick."
     )
-    compile: bool = _option(
-        False, "running", "Compile the network's layers, and on a GPU replay the optimiser as a CUDA graph."
+    fast_paths: bool = _option(
+        True, "running", "On a GPU, use [Triton and CUDA graphs](training.md#the-step-on-a-gpu)."
     )
+    compile: bool = _option(False, "running", "Pass the network's layers through `torch.compile`.")
     preserve_model_interval: int = _option(100, "running", "Clean-up keeps every such model.", ge=1)
     num_blocks: int | None = _option(
         None, "running", "Snakemake jobs that share the iterations. Unset: by the data's size.", ge=1, le=100

@@ -326,6 +326,8 @@ class _Judge:
             expected["kernel"] = "the forward-backward kernel"
         if taken is None or not (missing := [name for path, name in expected.items() if path not in taken]):
             return None
+        if options.get("fast_paths") is False:
+            return "as fast_paths=false", "Leave that out"
         # A worker chooses its paths in its first job.
         opening = max((each["iteration"] for each in self._usage.accounts if each["opens_block"]), default=0)
         remedy = f"See log/train.{opening}.*.log for why"

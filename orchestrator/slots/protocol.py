@@ -1,6 +1,6 @@
 """What a pool and a worker say to each other: JSON, one message a line, its kind under the key "korch".
 
-pool to worker   job        id, lane, payload, log, splits, hang_timeout
+pool to worker   job        id, lane, payload, log, splits, hang_timeout, crashes
 worker to pool   ready      host, device
                  heartbeat  id
                  done       id, result, seconds (by phase), gauges

@@ -85,6 +85,7 @@ class Resident:
         assert self.sharing
         lane = min(set(range(len(self.running) + 1)) - {attempt.lane for attempt in self.running.values()})
         job, terms = task.job, {"lane": lane, "splits": self.sharing.splits, "hang_timeout": hang_timeout}
+        terms["crashes"] = task.crashes
         message = encode("job", id=task.index, payload=job.payload, log=str(job.log.absolute()), **terms)
         place = f"slot {self.number} ({self.device} on {self.host})"
         joblog.write_header(job.log, f"{place}: {json.dumps(job.payload)[:2000]}", append=task.attempts > 0)

@@ -40,7 +40,9 @@ class JobContext:
         send_heartbeat: Callable[[], None] = lambda: None,
         stopwatch: Stopwatch | None = None,
         hang_timeout: float = float("inf"),
+        crashes: int = 0,
     ) -> None:
+        self.crashes = crashes  # of this job's earlier attempts
         self.splits = splits  # into how many parts to cut each minibatch, accumulating their gradients
         self._send_heartbeat = send_heartbeat
         self._last_heartbeat = time.monotonic()
@@ -141,7 +143,13 @@ class _Server:
     def _run_job(self, handler: Handler, job: Message, core_wait: Callable[[], float]) -> bytes:
         heartbeat = encode("heartbeat", id=job["id"])
         before, stopwatch = self._gauges.read(), Stopwatch(core_wait)
-        context = JobContext(job["splits"], lambda: self._send(heartbeat), stopwatch, job["hang_timeout"])
+        context = JobContext(
+            job["splits"],
+            lambda: self._send(heartbeat),
+            stopwatch,
+            job["hang_timeout"],
+            job.get("crashes", 0),
+        )
         result = handler(job["payload"], context)
         measured = {"seconds": stopwatch.read(), "gauges": self._gauges.since(before)}
         return encode("done", id=job["id"], result=result, **measured)

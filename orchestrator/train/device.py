@@ -108,9 +108,5 @@ class Device:
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.torch, non_blocking=True)
 
-    def generator(self, seed: int) -> torch.Generator:
-        """A job's own: jobs that share a card share a process, and so torch's global one."""
-        return torch.Generator("cuda" if self._cuda else "cpu").manual_seed(seed)
-
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_reserved() if self._cuda else 0

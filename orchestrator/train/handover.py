@@ -98,7 +98,7 @@ def _layout(state: Mapping[str, Tensor]) -> Layout:
 
 def _pin(shared: SharedTensors) -> None:
     """Lets the card write straight into it. Where the driver refuses, the copy is only slower."""
-    cudart, memory = torch.cuda.cudart(), shared.bytes  # type: ignore[no-untyped-call]
+    cudart, memory = torch.cuda.cudart(), shared.bytes
     if int(cudart.cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)) == 0:
         # It holds the memory, which must stay mapped until then.
         weakref.finalize(shared, lambda: cudart.cudaHostUnregister(memory.ctypes.data))

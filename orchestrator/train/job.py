@@ -12,7 +12,6 @@ from torch import Tensor
 from orchestrator.experiment import DEV
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
-from orchestrator.tensors import Array
 from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, write_model
 from orchestrator.train.compiling import compile_layers
 from orchestrator.train.device import DTYPES
@@ -33,7 +32,7 @@ def initialise(lane: Lane, payload: Payload, context: JobContext) -> dict[str, A
     description, weights = first_model(lane, payload, context)
     network = build_network(description)
     load(network.state_dict(), weights)
-    state = host_state(network, build_optimizer(network, description, payload["settings"]))
+    state = to_host(model_state(network, build_optimizer(network, description, payload["settings"])))
     precision = lane.device.choose_precision(payload["precision"])
     fields = {"network": description, "precision": precision, "steps": 0}
     write_model(Path(payload["output"]), state, fields, durable=True)
@@ -52,7 +51,7 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     if payload["compile"]:
         lane.keep("compiled", network, lambda: compile_layers(network))
     optimizer = lane.keep("optimizer", network, lambda: build_optimizer(network, description, payload))
-    copy_state(_state(network, optimizer), start)
+    copy_state(model_state(network, optimizer), start)
     optimizer.start_job(
         steps, payload["learning_rate"], payload["weight_decay"], DTYPES[payload["precision"]]
     )
@@ -67,7 +66,7 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
     objective = total.item() / outputs
     context.begin(SAVE)  # not sooner: reading the objective waits for the steps that a GPU has yet to compute
     fields = {"network": description, "precision": payload["precision"], "steps": optimizer.steps}
-    model, finite = handover.give(_state(network, optimizer), fields, payload, time.monotonic() - began)
+    model, finite = handover.give(model_state(network, optimizer), fields, payload, time.monotonic() - began)
     context.log(
         f"piece {payload['piece']}: {optimizer.steps - steps} minibatches at learning rate "
         f"{payload['learning_rate']:.4g} in {payload['precision']}\n"
@@ -110,10 +109,6 @@ def _start(lane: Lane, handover: Handover, payload: Payload) -> tuple[dict[str, 
     return description, start, fields["steps"]
 
 
-def _state(network: Network, optimizer: JobOptimizer) -> dict[str, Tensor]:
+def model_state(network: Network, optimizer: JobOptimizer) -> dict[str, Tensor]:
     moments = {OPTIMIZER_PREFIX + name: tensor for name, tensor in optimizer.state.items()}
     return {**network.state_dict(), **moments}
-
-
-def host_state(network: Network, optimizer: JobOptimizer) -> dict[str, Array]:
-    return to_host(_state(network, optimizer))

@@ -1,6 +1,6 @@
 """What a worker keeps from one job to the next. Each job that shares a card has a lane of its own."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ class Lane:
         if threads != self.readers:
             self.reader, self.readers = ThreadPoolExecutor(threads, "reader"), threads
 
-    def keep(self, kind: str, key: Hashable | Mapping[str, Any], make: Callable[[], _Kept]) -> _Kept:
+    def keep(self, kind: str, key: object, make: Callable[[], _Kept]) -> _Kept:
         """The last thing of this kind, if it was made for the same key."""
         if kind not in self._kept or self._kept[kind][0] != key:
             self._kept.pop(kind, None)

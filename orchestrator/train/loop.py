@@ -92,6 +92,7 @@ class Trainer:
         self._writer = ThreadPoolExecutor(1, "checkpoints")
         self._flusher = ThreadPoolExecutor(1, "flush")
         self._recording: list[Future[None]] = []
+        self._fallbacks: set[str] = set()
         self._tidying: Future[None] | None = None
 
     def train(self, end: int, report: Callable[[Iteration, float], None]) -> None:
@@ -303,6 +304,9 @@ class Trainer:
             "precision": self._precision,
         }
         parent = self._parent
+        for fallback in sorted(set(record.get("fallbacks", ())) - self._fallbacks):
+            self._fallbacks.add(fallback)
+            warn(f"on {outcome.device}, {fallback}. Training goes on more slowly.")
 
         def append() -> None:
             own = outcome.result.get("checksum")

@@ -15,10 +15,9 @@ from orchestrator.egs.chunks import chunk_frames, chunk_width
 from orchestrator.kaldi.nnet2 import read_nnet2
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.chain_batches import Supervisor, chain_description
-from orchestrator.train.checkpoint import read_model, write_model
 from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.job import host_state
+from orchestrator.train.job import model_state
 from orchestrator.train.lane import Lane, load
 from orchestrator.train.minibatch import Minibatch, collate
 from orchestrator.train.models import build_network, pnorm_weights
@@ -33,6 +32,8 @@ _STEPS_IN_A_ROUND = 4
 _FEWEST_ROUNDS = 5
 _SECONDS = 2.0
 _FRAMES_PER_PHONE = 10
+# A worker maps its two outboxes, and the two means that the loop alternates between.
+_SHARED_MODELS = 4
 
 
 def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
@@ -59,14 +60,18 @@ def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]
         times.append(seconds_for(_STEPS_IN_A_ROUND))
     rest = sum(times) + (rounds - len(times)) * statistics.median(times[len(times) // 2 :] or [0.0])
 
-    path, start = Path(payload["output"]), time.perf_counter()
-    write_model(path, host_state(network, optimizer), {}, durable=False)
-    read_model(path)
+    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    state = model_state(network, optimizer)
+    outbox = {name: torch.zeros_like(each, device="cpu") for name, each in state.items()}
+    start = time.perf_counter()
+    for name, each in state.items():
+        outbox[name].copy_(each)
+    model_bytes = sum(each.nbytes for each in state.values())
     return {
         "step_seconds": first + rest,
-        "file_seconds": time.perf_counter() - start,
-        "model_bytes": path.stat().st_size,
-        "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        "copy_seconds": time.perf_counter() - start,
+        "model_bytes": model_bytes,
+        "host_bytes": host_bytes + _SHARED_MODELS * model_bytes,
         "gpu_bytes": lane.device.peak_memory(),
         "precision": payload["precision"],
     }

@@ -1,6 +1,6 @@
 """The merge across hosts: each worker averages one part of the jobs' models, and the loop joins the parts.
 
-The bits are those of `merge.Merge`, as every number is still summed in the order of the jobs.
+The bits are those of `merge.Merger`, as every number is still summed in the order of the jobs.
 """
 
 from collections.abc import Mapping, Sequence

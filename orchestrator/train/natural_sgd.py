@@ -63,7 +63,7 @@ class NaturalSgd:
         self._learns = any(self._ranks) and (later <= 0 or later % self._settings["update_period"] == 0)
         return self._learns if number > 1 else None
 
-    def backward(self, objective: Tensor, frames: Tensor | int) -> None:
+    def backward(self, objective: Tensor, frames: Tensor) -> None:
         # Only a whole pass counts: after a capture that fails half-way, the step runs again.
         self._earlier, self._gradients = self._gradients, {}
         self._frames, self._seen = frames, dict[int, _Gradient]()

@@ -13,4 +13,4 @@ def network_options(options: Options) -> dict[str, Any]:
 
 
 def job_settings(options: Options) -> dict[str, Any]:
-    return options.model_dump(include={*names_in("train"), "compile"})
+    return options.model_dump(include={*names_in("train"), "compile", "fast_paths"})

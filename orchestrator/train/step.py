@@ -14,9 +14,11 @@ from orchestrator.train.lane import Lane
 from orchestrator.train.minibatch import Minibatch
 from orchestrator.train.models.network import Network
 from orchestrator.train.optimizers import JobOptimizer
-from orchestrator.train.stepper import GRAPH, SETTINGS, Stepper
+from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, SETTINGS, Stepper
 
 Payload = Mapping[str, Any]
+
+_MOST_CRASHES = 2
 
 
 def run_steps(
@@ -35,9 +37,13 @@ def run_steps(
     # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
     seed = int(np.random.default_rng([payload["seed"], payload["piece"], 1]).integers(2**62))
     stepper.start_job(seed)
-    outputs = 0
+    outputs, wanted = 0, lane.has_fast_paths and payload["fast_paths"]
+    # A fault on the card spoils the whole process, so only the next attempt can avoid it.
+    if wanted and context.crashes >= _MOST_CRASHES:
+        stepper.checked = True
+        stepper.give_up(KERNEL, FUSED, GRAPH, reason=f"a job has crashed {context.crashes} times")
     for minibatch in context.awaiting(minibatches):
-        if lane.has_fast_paths and not stepper.checked:
+        if wanted and not stepper.checked:
             stepper.checked = True
             restart = partial(_restart, stepper, optimizer.steps, seed, payload)
             choose_paths(stepper, minibatch, context.splits, restart)

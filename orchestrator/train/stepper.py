@@ -64,7 +64,7 @@ class Stepper:
         with self.network.seeded(seed):
             wanted = GRAPH in self.paths and kind is not None
             if wanted and (bucket := self._buckets.holding(minibatch.tensors())):
-                launch = partial(self._launch, replace(minibatch, **_fields(bucket)), 1)
+                launch = partial(self._launch, _held_in(bucket, minibatch), 1)
                 self.graphs.time(self._graph(bucket, kind, launch) if replay else launch)
             else:
                 self._launch(minibatch, splits)
@@ -74,7 +74,7 @@ class Stepper:
     def padded(self, minibatch: Minibatch) -> Minibatch:
         """As a graph would read it, until the next step."""
         bucket = self._buckets.holding(minibatch.tensors())
-        return replace(minibatch, **_fields(bucket)) if bucket else minibatch
+        return _held_in(bucket, minibatch) if bucket else minibatch
 
     def logits(self, part: Minibatch, first_row: int = 0) -> Tensor:
         settings, features = self.settings, part.features
@@ -106,9 +106,13 @@ class Stepper:
             self.network.zero_grad()
             fault = f"it failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         if fault:
-            self.paths.discard(path)
-            self.fallbacks.append(f"the plain path takes the place of {_NAMES[path]}, as {fault}")
-            warn(self.fallbacks[-1])
+            self.give_up(path, reason=fault)
+
+    def give_up(self, *paths: str, reason: str) -> None:
+        self.paths -= set(paths)
+        names = " and ".join(_NAMES[path] for path in paths)
+        self.fallbacks.append(f"the plain path takes the place of {names}, as {reason}")
+        warn(self.fallbacks[-1])
 
     def _graph(self, bucket: Bucket, kind: Hashable, launch: Callable[[], None]) -> Callable[[], None]:
         """A shape's first step is not captured, as that is when cuBLAS, cuDNN and Triton set up."""
@@ -135,5 +139,6 @@ class Stepper:
         self.optimizer.step()
 
 
-def _fields(bucket: Bucket) -> dict[str, Any]:
-    return bucket.tensors
+def _held_in(bucket: Bucket, minibatch: Minibatch) -> Minibatch:
+    fields: dict[str, Any] = bucket.tensors
+    return replace(minibatch, **fields)

@@ -112,7 +112,7 @@ class Forecast:
             tempfile.TemporaryDirectory(prefix="korch-") as folder,
             open_pool(Experiment(Path(folder)), "plan", request, None) as pool,
         ):
-            payload = self._payload() | {"output": f"{folder}/model", "egs": folder}
+            payload = self._payload() | {"egs": folder}
             if options.objective == "lfmmi":
                 write_graph_maker(Path(folder), self._graph_maker)
             outcomes = [
@@ -125,11 +125,9 @@ class Forecast:
         seconds = 0.0
         for row, rounds in zip(plan.schedule, waves(plan.schedule, self.slots.number), strict=True):
             job = outcomes[0 if row.iteration < turn else -1].result
-            # The merge reads the last wave's models while the slots wait.
-            seconds += (
-                rounds * (job["step_seconds"] + job["file_seconds"])
-                + (min(row.jobs, self.slots.number) + 1) * job["file_seconds"] / 2
-            )
+            # A job copies its model in and out, and the last wave's are added up while the slots wait.
+            seconds += rounds * (job["step_seconds"] + 2 * job["copy_seconds"])
+            seconds += (min(row.jobs, self.slots.number) + 1) * job["copy_seconds"]
         final = outcomes[-1]
         device = "CPU core" if final.device == "cpu" else "GPU"
         return Cost(seconds, device, *(final.result[name] for name in Cost._fields[2:]))

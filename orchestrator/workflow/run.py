@@ -175,8 +175,9 @@ class Run:
 
         size = 0
         for name in {step.arguments["name"] for step in shards}:
-            size += estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
-            size -= sum(path.stat().st_size for path in self.experiment.features(name).glob("*"))
+            own = [s for s in self.steps if s.action == "extract" and s.arguments["name"] == name]
+            whole = estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
+            size += whole * sum(step in shards for step in own) // len(own)
         require_space(self.experiment.root, size, "the features")
 
     def _protect_users_files(self) -> None:

@@ -21,7 +21,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.chain_objective import made_up_graphs
+from benchmarks.made_up import made_up_graphs
 from orchestrator.chain.packing import LEAK, Graph, pack_numerators
 from orchestrator.runtime import path_sums
 from orchestrator.train.chain_batches import Supervisor

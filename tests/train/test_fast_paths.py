@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.made_up import made_up_graphs, made_up_job
+from orchestrator.options import Options
 from orchestrator.runtime.graphs import Graphs
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
 from orchestrator.train.device import DTYPES, Device
+from orchestrator.train.examples import chunk_minibatch
 from orchestrator.train.lane import Lane
 from orchestrator.train.models import build_network
 from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES
 from orchestrator.train.optimizers import build_optimizer
+from orchestrator.train.settings import job_settings
 from orchestrator.train.step import run_steps
-from tests.train import recording
+from tests.train import recording, test_pnorm
 from tests.train.test_step import CALM, DESCRIPTION, NOISE, examples
 
 LENGTHS = [(31, 40, 17, 25, 9), (33, 38, 20, 22, 12), (90, 80), (29, 41, 17, 25, 9), (85, 88), (84, 70)]
@@ -43,9 +47,9 @@ def replays(monkeypatch):
     return counts
 
 
-def train(*, fast, model="tdnnf", splits=1, device="cpu", description=DESCRIPTION, read=examples, **settings):
+def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings):
     """Two jobs on one worker. Gives their objectives, the change in the weights, and the report."""
-    lane, description = Lane(Device(device)), {"bottleneck_dim": 8, "optimizer": "muon", **description}
+    lane, description = Lane(Device(device)), {"bottleneck_dim": 8, "optimizer": "muon", **DESCRIPTION}
     lane.has_fast_paths, description["model"] = fast, model
     network = build_network(description)
     network.initialise(torch.Generator().manual_seed(0))
@@ -54,8 +58,10 @@ def train(*, fast, model="tdnnf", splits=1, device="cpu", description=DESCRIPTIO
     for piece, (steps, rate, decay) in enumerate(JOBS):
         payload = {**CALM, **NOISE, "piece": piece, "learning_rate": rate, "weight_decay": decay, **settings}
         optimizer.start_job(steps, rate, decay, DTYPES[payload["precision"]])
-        minibatches = [read(lane.device, lengths) for lengths in LENGTHS]
-        total, _ = run_steps(lane, network, optimizer, minibatches, description, payload, JobContext(splits))
+        minibatches = [examples(lane.device, lengths) for lengths in LENGTHS]
+        total, _ = run_steps(
+            lane, network, optimizer, minibatches, description, payload, JobContext(splits, crashes=crashes)
+        )
         totals.append(total.item())
     change = torch.cat([(each - first[name]).flatten() for name, each in network.state_dict().items()])
     return totals, change.cpu(), lane.report()
@@ -88,6 +94,12 @@ def test_a_card_that_splits_minibatches_keeps_the_kernel_alone(replays):
         "fallbacks": [],
         "device_seconds": None,
     }
+
+
+@pytest.mark.parametrize(("given", "said"), [({"crashes": 2}, True), ({"fast_paths": False}, False)])
+def test_a_job_that_keeps_crashing_takes_the_plain_path_and_so_may_a_user(given, said, replays):
+    report = train(fast=True, **given)[2]
+    assert not report["fast_paths"] and not replays and bool(report["fallbacks"]) == said
 
 
 def no_compiler(*_):
@@ -186,3 +198,53 @@ def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
     assert {"graph", "kernel"} <= set(fast[2]["fast_paths"]) and not fast[2]["fallbacks"]
     assert fast[2]["device_seconds"] > 0
     assert_alike(fast, train(fast=False, model=model), 0.02 if precision == "fp32" else 0.5)
+
+
+def train_nnet2(*, fast, device="cpu"):
+    lane, description = Lane(Device(device)), {"objective": "ce", "optimizer": "natural"}
+    lane.has_fast_paths, network = fast, test_pnorm.network_of(*test_pnorm.new_model()).to(device)
+    payload = {
+        **job_settings(test_pnorm.OPTIONS),
+        "precondition_rank_out": 8,
+        "piece": 0,
+        "precision": "fp32",
+    }
+    optimizer, totals = build_optimizer(network, description, payload), []
+    first = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+    for rate in (0.01, 0.003):
+        optimizer.start_job(0, rate, 0.0, torch.float32)
+        batches = (test_pnorm.examples(network, 32 if step < 15 else 9, seed=step) for step in range(16))
+        minibatches = [chunk_minibatch(*batch, lane.device).to(lane.device) for batch in batches]
+        settings = {**payload, "learning_rate": rate}
+        totals.append(
+            run_steps(lane, network, optimizer, minibatches, description, settings, JobContext())[0]
+        )
+    change = torch.nn.utils.parameters_to_vector(network.parameters()).detach() - first
+    return [each.item() for each in totals], change.cpu(), lane.report()
+
+
+def test_nnet2_replays_all_but_a_jobs_first_steps(replays):
+    fast, plain = train_nnet2(fast=True), train_nnet2(fast=False)
+    assert fast[2]["fast_paths"] == ["graph"] and len(replays) > 26
+    assert fast[0] == plain[0] and torch.equal(fast[1], plain[1])
+
+
+@pytest.mark.gpu
+def test_a_card_replays_nnet2():
+    fast = train_nnet2(fast=True, device="cuda")
+    assert fast[2]["fast_paths"] == ["graph"]
+    assert_alike(fast, train_nnet2(fast=False), 0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("objective", ["ctc", "lfmmi"])
+def test_no_step_waits_for_a_card(objective):
+    lane, maker = Lane(Device("cuda")), made_up_graphs(12, 50) if objective == "lfmmi" else None
+    network, optimizer, minibatch, *rest = made_up_job(Options(objective=objective), lane.device, 300, maker)
+    run_steps(lane, network, optimizer, [minibatch], *rest, JobContext())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        total, _ = run_steps(lane, network, optimizer, [minibatch] * 8, *rest, JobContext())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert total.isfinite() and {"graph", "kernel"} <= set(lane.report()["fast_paths"])

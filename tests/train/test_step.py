@@ -26,7 +26,7 @@ DESCRIPTION = {
     "frame_subsampling_factor": 3,
 }
 CALM = {"seed": 0, "piece": 0, "dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0, "precision": "fp32"}
-CALM |= {"compile": False}
+CALM |= {"compile": False, "fast_paths": True}
 NOISE = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
 
 
