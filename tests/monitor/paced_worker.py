@@ -31,7 +31,8 @@ def train(payload, context):
                 pass
     context.begin(SAVE)
     Path(payload["output"]).parent.mkdir(exist_ok=True)
-    os.link(payload["model"], payload["output"])
+    # All are alike, and the newest may not be on the disk yet.
+    os.link(Path(payload["model"]).with_stem("0"), payload["output"])
     results = {
         "objective": -1 / (1 + payload["piece"]),
         "work": payload["samples_per_iter"],
