@@ -1,11 +1,13 @@
 """What each Snakemake job runs: `python -m orchestrator.workflow.job EXP STEP THREADS`."""
 
+import os
 import sys
 from pathlib import Path
 
 from orchestrator.console import say
 from orchestrator.errors import DamagedFileError, KorchError, explain
 from orchestrator.experiment import Experiment
+from orchestrator.slots.process import ONE_THREAD
 from orchestrator.workflow.actions import Actions
 from orchestrator.workflow.arrival import await_inputs
 from orchestrator.workflow.orders import EXIT_REPORTED, Orders, report_failure
@@ -14,6 +16,8 @@ from orchestrator.workflow.stamps import Stamps
 
 
 def main(root: str, name: str, threads: str) -> int:
+    # Before numpy loads. Snakemake sets them to `threads`, which no step means for its BLAS.
+    os.environ.update(ONE_THREAD)
     experiment = Experiment(Path(root))
     try:
         with Ownership(experiment).serve():

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 import subprocess
 import sys
@@ -86,3 +87,13 @@ def test_the_snakefile_and_the_help_do_not_import_torch():
     commands = "from orchestrator.cli import export, main, score, transcribe"
     code = f"import sys, orchestrator.workflow.driver; {commands}; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_a_step_has_one_blas_thread_whatever_snakemake_sets(tmp_path):
+    code = (
+        "from orchestrator.workflow.job import main; main('nowhere', 'egs.all', '32')\n"
+        "import numpy, threadpoolctl; print({each['num_threads'] for each in threadpoolctl.threadpool_info()})"
+    )
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "32", "OMP_NUM_THREADS": "32"}
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)
+    assert run.stdout == b"{1}\n"
