@@ -83,7 +83,7 @@ mini_librispeech:
 mini_librispeech_large:
   objective: lfmmi
   stress_marks: remove
-  num_epochs: 9
+  num_epochs: 20
   num_jobs_initial: 2
   num_jobs_final: 4
   num_jobs_step: 2
@@ -106,3 +106,4 @@ mini_librispeech_large:
   - 0.5
   - 1
   model: tdnnf
+  samples_per_iter: 1400000

@@ -9,3 +9,6 @@ minibatch_size: 32
 frame_subsampling_factor: 3
 phone_lm_order: 4
 min_biphone_count: 100
+# Four jobs share an epoch, so they can be no longer. Shorter ones would leave a card waiting for the merge.
+samples_per_iter: 1400000
+num_epochs: 20

@@ -92,7 +92,7 @@ def test_the_snakefile_and_the_help_do_not_import_torch():
 def test_a_step_has_one_blas_thread_whatever_snakemake_sets(tmp_path):
     code = (
         "from orchestrator.workflow.job import main; main('nowhere', 'egs.all', '32')\n"
-        "import numpy, threadpoolctl; print({each['num_threads'] for each in threadpoolctl.threadpool_info()})"
+        "import numpy, threadpoolctl; print({lib['num_threads'] for lib in threadpoolctl.threadpool_info()})"
     )
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "32", "OMP_NUM_THREADS": "32"}
     run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True)
