@@ -58,8 +58,11 @@ def start(project, *targets):
 
 
 def require(condition, problem, driver=None):
+    """The summary shows the last lines, so the cause goes after Snakemake's own account of a failure."""
     if not condition:
-        sys.exit(f"{driver.output.read_text()}\n{problem}" if driver else problem)
+        output = driver.output.read_text() if driver else ""
+        causes = re.findall(r"^(?:korch: error|[\w.]+Error): .*", output, re.MULTILINE)
+        sys.exit("\n".join([output, *causes[:3], problem]))
 
 
 def finish(project, *targets):
