@@ -8,11 +8,14 @@ import time
 from pathlib import Path
 from statistics import fmean
 
+import yaml
+
+from orchestrator.options import default_of, unused_by
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from tests.gpu.speech import CORPUS, cut_corpus
 from tests.slots.processes import KORCH
-from tests.workflow.project import Project, kill
+from tests.workflow.project import ROOT, Project, kill
 
 ON_GPU = "KORCH_HELD_GPUS" in os.environ
 FRAME_SECONDS = 0.01
@@ -25,6 +28,7 @@ CPU_BYTES = {"train-clean-5": 500_000, "dev-tune": 60_000, "dev-clean-2": 60_000
 CPU_OPTIONS = {
     "speeds": 1,
     "hidden_dim": 32,
+    "bottleneck_dim": 8,
     "num_hidden_layers": 2,
     "num_epochs": 5,
     "samples_per_iter": 2500,
@@ -98,9 +102,11 @@ def check_devices(project, records):
 
 
 def kill_and_resume(directory, objective):
-    project = open_project(
-        directory, recipe="mini_librispeech", objective=objective, samples_per_iter=200_000
-    )
+    recipe = yaml.safe_load((ROOT / "recipes/mini_librispeech/config.yaml").read_text())
+    options = {name: default_of(name, objective) for name in unused_by(objective, "tdnnf") & recipe.keys()}
+    # Short jobs, so that there are enough iterations to kill one in the middle.
+    options |= {"objective": objective, "model": "tdnnf", "samples_per_iter": 200_000}
+    project = open_project(directory, recipe="mini_librispeech", **options)
     driver = start(project)
     while not any(record["iteration"] >= KILLED_AFTER for record in project.records()):
         require(driver.poll() is None, "the run ended before it could be killed", driver)
@@ -127,10 +133,7 @@ def open_large(directory):
     # A job is at most an epoch over the number of jobs. Nine speeds make it as long as on a large corpus.
     speeds = ",".join(f"{0.9 + 0.025 * step:g}" for step in range(9))
     jobs = {"speeds": speeds, "num_jobs_initial": 2, "num_jobs_final": 2, "samples_per_iter": 4_000_000}
-    project = open_project(directory, recipe="mini_librispeech_large", num_epochs=100, num_blocks=1, **jobs)
-    if not ON_GPU:
-        project.options["bottleneck_dim"] = 8
-    return project
+    return open_project(directory, recipe="mini_librispeech_large", num_epochs=100, num_blocks=1, **jobs)
 
 
 def pace(jobs, samples):
