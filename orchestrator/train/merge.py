@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +23,7 @@ MAX_OBJECTIVE_GAP = 1.0
 # Adding is bound by the memory, which a few cores saturate.
 _MOST_THREADS = 8
 _LEAST_BYTES_FOR_A_THREAD = 4 << 20
-_BLOCK = 1 << 17
+_BLOCK = 1 << 18
 
 Tensors = Mapping[str, Array]
 
@@ -36,36 +37,37 @@ class Mean:
 
     def add(self, tensors: Tensors) -> None:
         if self.count:
-            _add(self._sums, tensors)
+            _sum(self._sums, self._sums, tensors)
         else:
             self._sums = {name: tensor.copy() for name, tensor in tensors.items()}
         self.count += 1
 
     def value(self) -> dict[str, Array]:
-        mean = {name: total.copy() for name, total in self._sums.items()}
-        _divide(mean, self.count)
+        mean = {name: np.empty_like(total) for name, total in self._sums.items()}
+        _sum(mean, self._sums, divisor=self.count)
         return mean
 
 
-def _copy(totals: Tensors, tensors: Tensors) -> None:
-    for name, total in totals.items():
-        np.copyto(total, tensors[name])
+def _sum(totals: Tensors, *terms: Tensors, divisor: int | None = None) -> bool:
+    """Adds from left to right; the first term may be the totals. With a divisor, says if all is finite.
 
-
-def _add(totals: Tensors, tensors: Tensors) -> None:
-    with np.errstate(over="ignore", invalid="ignore"):  # a job that diverged is found in the mean
-        for name, tensor in tensors.items():
-            if _is_averaged(tensor):
-                np.add(totals[name], tensor, out=totals[name])
-
-
-def _divide(totals: Tensors, count: int) -> bool:
-    """Returns whether the mean is finite. In blocks, so that one pass over the memory does both."""
+    It goes in blocks that fit the cache, so that all of this is one pass over the memory.
+    """
     finite = True
-    for total in filter(_is_averaged, totals.values()):
-        for start in range(0, total.size, _BLOCK):
-            block = total.reshape(-1)[start : start + _BLOCK]
-            finite &= bool(np.isfinite(np.divide(block, count, out=block)).all())
+    for name, whole in totals.items():
+        if not _is_averaged(whole):
+            np.copyto(whole, terms[0][name])
+            continue
+        flat = [each[name].reshape(-1) for each in (totals, *terms)]
+        for start in range(0, whole.size, _BLOCK):
+            total, result, *others = (each[start : start + _BLOCK] for each in flat)
+            with np.errstate(over="ignore", invalid="ignore"):
+                for other in others:
+                    result = np.add(result, other, out=total)
+            if divisor:
+                finite &= bool(np.isfinite(np.divide(result, divisor, out=total)).all())
+            elif not others:
+                np.copyto(total, result)
     return finite
 
 
@@ -110,7 +112,9 @@ class Merger:
         self._objectives: dict[int, float | None] = {}
         self._models: dict[int, Path | Lent] = {}
         self._summed: list[int] = []
-        self._additions: list[Future[dict[str, Any]]] = []
+        # Those of them that have yet to be added, and whether the sum starts over with each.
+        self._queue: deque[tuple[Path | Lent, bool]] = deque()
+        self._additions: list[Future[None]] = []
 
     def _take_turns(self) -> None:
         self._totals, self._last_totals = self._last_totals, self._totals
@@ -131,7 +135,8 @@ class Merger:
             in_turn = self._rule == "pick" or self._objectives.keys() >= set(range(1, following))
             if not in_turn or following not in self._models:
                 break
-            self._additions.append(self._adder.submit(self._sum, self._models[following], not self._summed))
+            self._queue.append((self._models[following], not self._summed))
+            self._additions.append(self._adder.submit(self._add_next))
             self._summed.append(following)
             if isinstance(self._models[following], Lent):
                 del self._models[following]
@@ -141,13 +146,18 @@ class Merger:
 
         Their memory was lost, or had gone back when the sum had to start over.
         """
-        self._slots_wait.set()
         wanted = choose_jobs(self._objectives, self._rule)
         if wanted and self._summed == wanted:
-            self._fields = [addition.result() for addition in self._additions][-1]
-            finite = self._in_parts(partial(_divide, count=len(wanted)), self._totals)
+            self._slots_wait.set()
+            for addition in self._additions:
+                addition.result()
+            # Files are read one at a time. The rest, often a whole wave, takes a single pass.
+            while any(isinstance(source, Path) for source, _ in self._queue):
+                self._add([self._queue.popleft()])
+            finite = self._add([self._queue.popleft() for _ in range(len(self._queue))], len(wanted))
+            self._slots_wait.clear()
             # Only a job that writes a file checks its own model, which will show who is to blame.
-            if not all(finite) and not self._models.keys() >= set(wanted):
+            if not finite and not self._models.keys() >= set(wanted):
                 self._summed = []
         return [job for job in wanted[len(self._summed) :] if job not in self._models]
 
@@ -155,28 +165,30 @@ class Merger:
         """With the fields of the last job."""
         return self._totals, self._fields
 
-    def _sum(self, source: Path | Lent, first: bool) -> dict[str, Any]:
-        if isinstance(source, Lent):
-            self._slots_wait.wait(source.not_before - time.time())
-        model = source if isinstance(source, Lent) else read_model(source)
-        if first and (layout := layout_of(model.tensors)) != layout_of(self._totals):
+    def _add_next(self) -> None:
+        source, _ = self._queue[0]
+        if not self._slots_wait.wait(source.not_before - time.time() if isinstance(source, Lent) else 0):
+            self._add([self._queue.popleft()])
+
+    def _add(self, entries: Sequence[tuple[Path | Lent, bool]], divisor: int | None = None) -> bool:
+        terms = [self._totals]
+        for source, first in entries:
+            model = source if isinstance(source, Lent) else read_model(source)
+            terms, self._fields = [model.tensors] if first else [*terms, model.tensors], model.fields
+        if (layout := layout_of(terms[0])) != layout_of(self._totals):
             if self._shared:
                 self.memory = SharedTensors.create(layout)
                 self._totals = self.memory.tensors
             else:
                 self._totals = {name: np.empty(shape, dtype) for name, (dtype, shape) in layout.items()}
-        self._in_parts(_copy if first else _add, self._totals, model.tensors)
-        if isinstance(source, Lent):
-            source.give_back()
-        return model.fields
-
-    def _in_parts(self, action: Callable[..., object], *models: Tensors) -> list[object]:
         size = sum(total.nbytes for total in self._totals.values())
-        parts = min(self._threads, size // _LEAST_BYTES_FOR_A_THREAD)
-        if parts < 2:
-            return [action(*models)]
-        cut = ([part_of(model, part, parts) for part in range(parts)] for model in models)
-        return list(self._helpers.map(action, *cut))
+        parts = max(1, min(self._threads, size // _LEAST_BYTES_FOR_A_THREAD))
+        cut = ([part_of(each, part, parts) for part in range(parts)] for each in (self._totals, *terms))
+        finite = list(self._helpers.map(partial(_sum, divisor=divisor), *cut))
+        for source, _ in entries:
+            if isinstance(source, Lent):
+                source.give_back()
+        return all(finite)
 
 
 def find_bad_jobs(objectives: Mapping[int, float | None]) -> dict[int, str]:

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,10 +22,12 @@ def test_the_mean_leaves_its_models_as_they_are():
 WEIGHTS = np.random.default_rng(0).standard_normal((6, 50), np.float32)
 
 
-def lent(job, given_back):
+def lent(job, given_back, not_before=0):
     """Like a worker's memory, it is overwritten once it is given back."""
     tensors = {"weight": WEIGHTS[job].copy(), "count": np.array(job)}
-    return Lent(tensors, {"steps": job}, lambda: (tensors["weight"].fill(np.nan), given_back.append(job)))
+    return Lent(
+        tensors, {"steps": job}, lambda: (tensors["weight"].fill(np.nan), given_back.append(job)), not_before
+    )
 
 
 @given(
@@ -31,12 +35,17 @@ def lent(job, given_back):
     st.lists(st.sampled_from([None, -1.0, -1.8, -2.6]), min_size=5, max_size=5).filter(any),
     st.sets(st.integers(1, 5), max_size=2),
     st.sampled_from(["average", "pick"]),
+    st.sampled_from([0, 60]),
 )
-def test_the_order_of_finishing_changes_no_bit_and_a_job_left_out_leaves_no_trace(order, values, lost, rule):
+def test_the_order_of_finishing_changes_no_bit_and_a_job_left_out_leaves_no_trace(
+    order, values, lost, rule, pause
+):
     objectives, given_back, merger = dict(enumerate(values, 1)), [], Merger(shared=True)
     merger.begin(rule)
     for job in order:
-        merger.offer(job, objectives[job], None if job in lost else lent(job, given_back))
+        merger.offer(
+            job, objectives[job], None if job in lost else lent(job, given_back, time.time() + pause)
+        )
     for job in (again := merger.finish()):
         merger.offer(job, objectives[job], lent(job, given_back))
     assert not (again and merger.finish())
