@@ -23,8 +23,8 @@ from orchestrator.train.merge_parts import checksums_of_parts
 
 # One for the loop to add up, while the next job's model goes into the other.
 _OUTBOXES = 2
-# On AMD's CPUs, memcpy takes four times as long if the target lies so little after the source in its page.
-_ALIASING_BYTES = 512
+# On AMD's CPUs, memcpy is up to four times slower if the target lies so little after the source in its page.
+_ALIASING_BYTES = 640
 
 
 class Handover:

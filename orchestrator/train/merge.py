@@ -23,7 +23,7 @@ MAX_OBJECTIVE_GAP = 1.0
 # Adding is bound by the memory, which a few cores saturate.
 _MOST_THREADS = 8
 _LEAST_BYTES_FOR_A_THREAD = 4 << 20
-_BLOCK = 1 << 18
+_BLOCK = 1 << 19
 
 Tensors = Mapping[str, Array]
 
