@@ -29,7 +29,8 @@ def install(bundle, directory):
     venv.create(directory / "env", symlinks=True)
     pip = [sys.executable, "-m", "pip", "--isolated", "--python", directory / "env/bin/python", "install"]
     flags = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir", "--ignore-installed"]
-    subprocess.run([*pip, *flags, *bundle.glob("wheels/*.whl")], check=True)
+    if subprocess.run([*pip, *flags, *bundle.glob("wheels/*.whl")]).returncode:
+        sys.exit("pip could not install the bundle's wheels.")
 
     # Also where the host's Python is itself a virtual environment, which --system-site-packages passes over.
     sites = dict.fromkeys(str(Path(spec.origin).parent.parent) for spec in found.values())
