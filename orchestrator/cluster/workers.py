@@ -1,6 +1,6 @@
 """Slots for a step that is itself a queue job: the one that it was granted, and more from the queue.
 
-Since the step has a slot of its own, it never waits for the queue, however small that is.
+Since the step has a slot of its own, it waits for the queue only if its own GPU cannot be used.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.scheduler import SchedulerError
 from orchestrator.console import say, warn
 from orchestrator.slots import joblog
+from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.source import Slot
@@ -27,6 +28,9 @@ from orchestrator.slots.wording import counted
 _MOST_FAILED_STARTS = 3
 _LOOK_SECONDS = 0.25
 _SECONDS_AFTER_REFUSAL = 300
+# The queue may have no GPU but the one that the step holds and cannot use.
+_SECONDS_WITHOUT_A_SLOT = 600
+_OWN = "the step's own GPU"
 
 
 class QueueSlots(RemoteSlots):
@@ -53,10 +57,13 @@ class QueueSlots(RemoteSlots):
         self._failed_starts: Counter[str] = Counter()
         self._submissions = itertools.count()
         self._next_look = self._next_submission = 0.0
+        self._own_fault: UnusableGpusError | None = None
+        self._last_slot = time.monotonic()  # when the step last had one
 
     def acquire(self, wanted: int) -> list[Slot]:
         self._look()
-        self._submit_one(min(wanted, self._capacity))
+        own = self._acquire_own()
+        self._submit_one(min(wanted + bool(self._own_fault), self._capacity))
         arrived = {
             name: Slot(name, link=worker, start_timeout=float("inf"))  # it may wait for a GPU's lock
             for name, worker in self._submitted.items()
@@ -66,7 +73,13 @@ class QueueSlots(RemoteSlots):
             job = self._submitted[name].job
             say(f"{name} has started on {job.host} as job {job.id}")
         self._offered |= arrived
-        return [*self._local.acquire(1), *arrived.values()]
+        if self._offered or not self._own_fault:
+            self._last_slot = time.monotonic()
+        elif len(self._condemned) >= self._capacity or (
+            time.monotonic() > self._last_slot + _SECONDS_WITHOUT_A_SLOT
+        ):
+            raise self._own_fault
+        return [*own, *arrived.values()]
 
     def outlook(self, wanted: int) -> tuple[int, list[str]]:
         """Slots that were not asked for are the queue's."""
@@ -108,6 +121,14 @@ class QueueSlots(RemoteSlots):
                 shutil.rmtree(self._mail, ignore_errors=True)
         finally:
             self._local.close()
+
+    def _acquire_own(self) -> list[Slot]:
+        try:
+            return [] if self._own_fault else self._local.acquire(1)
+        except UnusableGpusError as error:
+            self._own_fault = error
+            self._give_up(_OWN, error.problem)
+            return []
 
     def _submit_one(self, slots: int) -> None:
         """One at a time, so that the workers that are up get their jobs in between."""

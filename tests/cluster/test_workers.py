@@ -13,6 +13,8 @@ from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.tail import Tail
 from orchestrator.cluster.workers import QueueSlots
 from orchestrator.experiment import Experiment
+from orchestrator.slots.inventory import UnusableGpusError
+from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.pool import Job, Pool, SlotRequest
 from orchestrator.workflow.ownership import Ownership
 from tests.cluster.throwaway import WITH_CLUSTER
@@ -73,6 +75,17 @@ def test_jobs_go_on_when_no_worker_can_be_had(slurm, experiment, capsys):
 
         wait_until(has_given_up)
     assert "/no/such/python" in said[-1] and "".join(said).count("submitting worker1 again") == 2
+
+
+def test_a_step_whose_own_gpu_is_unusable_goes_on_while_any_slot_is_left(slurm, experiment, monkeypatch):
+    def refuse(source, wanted):
+        raise UnusableGpusError("the driver is too old")
+
+    monkeypatch.setattr(LocalSlots, "acquire", refuse)
+    with queue_pool(experiment, slurm.site(), 2) as pool:
+        assert [outcome.host for outcome in pool.run(jobs(experiment, {}))] == ["node1"]
+    with queue_pool(experiment, slurm.site(), 1) as pool, pytest.raises(UnusableGpusError, match="too old"):
+        list(pool.run(jobs(experiment, {})))
 
 
 def test_a_worker_on_another_host_leaves_when_its_driver_falls_silent(tmp_path):
