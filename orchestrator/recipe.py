@@ -22,7 +22,7 @@ from orchestrator.experiment import DEV, TRAIN, Experiment, lender_of
 from orchestrator.features.config import FeatureConfig, read_feature_config
 from orchestrator.garbage import without_cycles
 from orchestrator.init_model import InitModel, read_init_model
-from orchestrator.options import Options, check_options, default_of
+from orchestrator.options import OBJECTIVE_DEFAULTS, Options, check_options, default_of, unused_by
 from orchestrator.stored_facts import read_facts
 from orchestrator.template import find
 
@@ -89,6 +89,7 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
         given = {**start.handed_down({**own, **given}), **given}
     facts = read_facts(Experiment(located.exp))
     kept, own = (facts and recall(facts, located.recipe, own, given)) or (None, own)
+    own = _for_chosen_parts(own, given)
     options = check_options({**(kept.options if kept else {}), **own, **given}, files)
     defaults = kept or todays_defaults(options)
     if options.egs_dir and not kept:
@@ -101,6 +102,16 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
     resolved._starts_from = start
     return resolved
+
+
+def _for_chosen_parts(own: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A recipe's options, less those of an objective or a network that the user has replaced."""
+    chosen = {**own, **given}
+    objective = str(chosen.get("objective", "ctc"))
+    if given.keys().isdisjoint({"objective", "model"}) or objective not in OBJECTIVE_DEFAULTS:
+        return own
+    unused = unused_by(objective, chosen.get("model", default_of("model", objective)))
+    return {name: value for name, value in own.items() if name not in unused}
 
 
 def _refuse_other_corpus(experiment: Experiment) -> None:

@@ -8,14 +8,11 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-import yaml
-
-from orchestrator.options import default_of, unused_by
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from tests.gpu.speech import CORPUS, cut_corpus
 from tests.slots.processes import KORCH
-from tests.workflow.project import ROOT, Project, kill
+from tests.workflow.project import Project, kill
 
 ON_GPU = "KORCH_HELD_GPUS" in os.environ
 FRAME_SECONDS = 0.01
@@ -102,10 +99,8 @@ def check_devices(project, records):
 
 
 def kill_and_resume(directory, objective):
-    recipe = yaml.safe_load((ROOT / "recipes/mini_librispeech/config.yaml").read_text())
-    options = {name: default_of(name, objective) for name in unused_by(objective, "tdnnf") & recipe.keys()}
     # Short jobs, so that there are enough iterations to kill one in the middle.
-    options |= {"objective": objective, "model": "tdnnf", "samples_per_iter": 200_000}
+    options = {"objective": objective, "model": "tdnnf", "samples_per_iter": 200_000}
     project = open_project(directory, recipe="mini_librispeech", **options)
     driver = start(project)
     while not any(record["iteration"] >= KILLED_AFTER for record in project.records()):
