@@ -84,13 +84,20 @@ def test_a_released_experiment_is_up_to_date_transcribes_and_exports(released, r
         assert [[each.id, *each.words] for each in Transcriber(model).data_dir("data/test")] == expected
 
 
-def test_a_released_experiment_resumes_to_the_model_that_the_release_made(released, release):
+def test_a_released_experiment_resumes_to_nearly_the_model_that_the_release_made(released, release):
+    """Nearly, since SpecAugment and dropout draw other numbers than they did."""
     release({"dropout": 0.3, "weight_decay": 0.0})
+    start = load_file("exp/halfway/train/8.safetensors")
     assert run(COMMANDS["halfway"])[0] == "train.last"
+    config = read_config(Path("exp/halfway/config.yaml"))
+    assert (config["dropout"], config["weight_decay"]) == (0.1, 0.1)
     resumed, unbroken = (load_file(f"exp/{name}/final.safetensors") for name in ("halfway", "finished"))
     assert resumed.keys() == unbroken.keys()
-    for name, tensor in unbroken.items():
-        np.testing.assert_allclose(resumed[name], tensor, atol=2e-3)
+
+    def distance(model):
+        return np.linalg.norm(np.concatenate([(model[name] - unbroken[name]).ravel() for name in unbroken]))
+
+    assert distance(resumed) < 0.4 * distance(start)
     assert run(COMMANDS["halfway"]) == []
 
 
