@@ -32,6 +32,8 @@ _STEPS_IN_A_ROUND = 4
 _FEWEST_ROUNDS = 5
 _SECONDS = 2.0
 _FRAMES_PER_PHONE = 10
+# Memory goes by the largest minibatch, which has more padding and longer utterances than the usual one.
+_LARGEST_MINIBATCH = 1.35
 # A worker maps its two outboxes, and the two means that the loop alternates between.
 _SHARED_MODELS = 4
 
@@ -40,26 +42,30 @@ def measure(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]
     random = np.random.default_rng(0)
     description, network = _NETWORKS.get(payload["network"]["model"], _plain_network)(payload, random)
     network.to(lane.device.torch)
-    minibatch = _MINIBATCHES[description["objective"]](payload, network, lane.device, random).to(lane.device)
+    usual, largest = (
+        _MINIBATCHES[description["objective"]]({**payload, "stretch": stretch}, network, lane.device, random)
+        for stretch in (1, _LARGEST_MINIBATCH)
+    )
     payload = {**payload, "piece": 0, "precision": lane.device.choose_precision(payload["precision"])}
     payload["learning_rate"] = payload["final_effective_lrate"]
     optimizer = build_optimizer(network, description, payload)
 
-    def seconds_for(steps: int) -> float:
-        start = time.perf_counter()
-        run_steps(lane, network, optimizer, [minibatch] * steps, description, payload, context)[0].item()
+    def seconds_for(steps: int, minibatch: Minibatch = usual) -> float:
+        minibatches, start = [minibatch.to(lane.device)] * steps, time.perf_counter()
+        run_steps(lane, network, optimizer, minibatches, description, payload, context)[0].item()
         return time.perf_counter() - start
 
     # The first job of a worker also sets up its kernels.
     for _ in range(2):
         optimizer.start_job(0, payload["learning_rate"], 0.0, DTYPES[payload["precision"]])
         first = seconds_for(1)
-    rounds = (payload["frames_per_job"] / sum(minibatch.frame_counts) - 1) / _STEPS_IN_A_ROUND
+    rounds = (payload["frames_per_job"] / sum(usual.frame_counts) - 1) / _STEPS_IN_A_ROUND
     times: list[float] = []
     while len(times) < rounds and (len(times) < _FEWEST_ROUNDS or sum(times) < _SECONDS):
         times.append(seconds_for(_STEPS_IN_A_ROUND))
     rest = sum(times) + (rounds - len(times)) * statistics.median(times[len(times) // 2 :] or [0.0])
 
+    seconds_for(1, largest)
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     state = model_state(network, optimizer)
     outbox = {name: torch.zeros_like(each, device="cpu") for name, each in state.items()}
@@ -105,7 +111,8 @@ def _pnorm_network(payload: Payload, random: np.random.Generator) -> tuple[Paylo
 
 
 def _utterances(payload: Payload, network: Network, device: Device, random: np.random.Generator) -> Minibatch:
-    count, frames = payload["minibatch_size"], max(1, payload["frames"] // payload["utterances"])
+    count = payload["minibatch_size"]
+    frames = max(1, round(payload["stretch"] * payload["frames"] / payload["utterances"]))
     features = random.standard_normal((count, frames, payload["feature_dim"]), np.float32)
     labels = random.integers(
         1, payload["units"] + 1, (count, frames // max(_FRAMES_PER_PHONE, 2 * network.subsampling))
@@ -115,7 +122,8 @@ def _utterances(payload: Payload, network: Network, device: Device, random: np.r
 
 def _supervised(payload: Payload, network: Network, device: Device, random: np.random.Generator) -> Minibatch:
     minibatch, maker = _utterances(payload, network, device, random), read_graph_maker(Path(payload["egs"]))
-    transcripts = [np.arange(len(maker.words))] * payload["minibatch_size"]
+    words = np.resize(np.arange(len(maker.words)), int(payload["stretch"] * len(maker.words)))
+    transcripts = [words] * payload["minibatch_size"]
     return Supervisor(maker, payload, device).supervise(minibatch, transcripts)
 
 
