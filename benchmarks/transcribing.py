@@ -1,4 +1,4 @@
-"""`korch transcribe` on a finished experiment's dev set: by whose mean it takes, and joined into long files.
+"""`korch transcribe` on a finished experiment's dev set: by whose mean it takes, and joined with pauses.
 
 .venv/bin/python -m benchmarks.transcribing [EXP]
 """
@@ -8,6 +8,7 @@ from collections import defaultdict
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
 import soundfile
 
 from benchmarks.harness import Comparison, Lacking, run_benchmark
@@ -45,7 +46,7 @@ def main(exp: str = "exp/digits") -> Comparison:
         }
         for way, found in ways.items():
             print(f"{way:<20}{format_rate('WER', score(references, found))}")
-        speeds = []
+        speeds, random = [], np.random.default_rng(0)
         for minutes in (6, 60):
             path, said = Path(scratch, "long.wav"), []
             with soundfile.SoundFile(path, "w", RATE, 1) as sound:
@@ -53,6 +54,7 @@ def main(exp: str = "exp/digits") -> Comparison:
                     if sound.frames >= 60 * minutes * RATE:
                         break
                     sound.write(samples[each.id])
+                    sound.write(random.normal(0, random.choice([0, 3e-4]), random.integers(3 * RATE)))
                     said += each.words
             cost = measure(["korch", "transcribe", exp, path, "--ctm"])
             counts = score({"": said}, {"": [line.split()[4] for line in cost.output.splitlines()]})

@@ -1,6 +1,8 @@
-"""The features of recordings of any length, in pieces that are cut at pauses."""
+"""The features of the speech in recordings of any length, normalised as a model expects them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +12,14 @@ from orchestrator.features.cmvn import Cmvn, Moments
 from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import encode_features
+from orchestrator.inference.speech import Phrase, find_speech
 from orchestrator.kaldi.matrix import decode_matrix
 from orchestrator.tensors import Array
 
 BLOCK_SECONDS = 10.0
-_SHORTEST_PIECE_SECONDS, _LONGEST_PIECE_SECONDS = 15, 30
-_PAUSE_SECONDS = 0.3
+_NEAR_SECONDS = 30
+# How far long phrases of one voice and microphone differ. Short ones differ more, by what is said in them.
+_ALIKE_DB, _SHORT_SECONDS = 5.0, 1.0
 _SMALLEST_VARIANCE = 1e-20
 
 
@@ -30,53 +34,89 @@ class Piece(NamedTuple):
     features: Array
 
 
-class SpeakerFeatures:
-    """Of recordings that share a speaker. They are read twice if a model wants the speaker's mean."""
+class _Part(NamedTuple):
+    phrase: Phrase
+    rows: slice
+    moments: Moments
 
+
+class _Heard(NamedTuple):
+    piece: Piece
+    parts: list[_Part]
+
+
+class SpeechFeatures:
     def __init__(
-        self, recordings: Iterable[Recording], config: FeatureConfig, cmvn: Cmvn, norm_vars: bool
+        self, config: FeatureConfig, cmvn: Cmvn, norm_vars: bool, same_speaker: Iterable[Recording] = ()
     ) -> None:
+        """A speaker is all the speech of `same_speaker`, or else what is near a phrase and sounds like it."""
         self._config, self._cmvn, self._norm_vars = config, cmvn, norm_vars
-        self._speaker = Moments(np.zeros(1), np.zeros((1, config.dim)), np.zeros((1, config.dim)))
-        for recording in recordings if cmvn == "speaker" else ():
-            for _, features in self._raw(recording):
-                self._speaker = _joined(self._speaker, _moments(features))
+        self._speaker: list[Moments] = []
+        for recording in same_speaker if cmvn == "speaker" else ():
+            for heard in self._hear(recording):
+                self._speaker = [_pooled([*self._speaker, *(part.moments for part in heard.parts)])]
 
     def pieces(self, recording: Recording) -> Iterator[Piece]:
-        for start, features in self._raw(recording):
-            moments = _moments(features) if self._cmvn == "utterance" else self._speaker
-            features -= moments.means.astype(np.float32)
-            if self._norm_vars:
-                features *= np.maximum(moments.variances, _SMALLEST_VARIANCE) ** -0.5
-            yield Piece(start, features)
+        reach = _NEAR_SECONDS / self._config.frame_shift_seconds if self._cmvn == "speaker" else 0
+        for (piece, parts), near in _with_neighbours(self._hear(recording), reach):
+            for part in parts if self._cmvn != "none" else ():
+                moments = _pooled(self._speaker or _like(part, near))
+                piece.features[part.rows] -= moments.means.astype(np.float32)
+                if self._norm_vars:
+                    piece.features[part.rows] *= np.maximum(moments.variances, _SMALLEST_VARIANCE) ** -0.5
+            yield piece
 
-    def _raw(self, recording: Recording) -> Iterator[Piece]:
-        computer = FeatureComputer(self._config)
-        for start, audio in cut_at_pauses(recording.blocks()):
+    def _hear(self, recording: Recording) -> Iterator[_Heard]:
+        config, computer = self._config, FeatureComputer(self._config)
+        for start, audio, phrases in find_speech(recording.blocks()):
             seed = f"{recording.name} {start}" if start else recording.name
-            if len(features := computer.compute(audio.resampled(self._config.sample_rate), seed)):
-                # Rounded as an experiment stores them, so that both give the same words.
-                yield Piece(start, decode_matrix(encode_features(features, self._config)).copy())
+            if not len(features := computer.compute(audio.resampled(config.sample_rate), seed)):
+                continue
+            # Rounded as an experiment stores them, so that both give the same words.
+            features = decode_matrix(encode_features(features, config)).copy()
+            firsts = [round(phrase.start_seconds / config.frame_shift_seconds) for phrase in phrases]
+            parts = [
+                _Part(phrase, rows, _moments(features[rows]))
+                for phrase, rows in zip(phrases, map(slice, firsts, [*firsts[1:], None]), strict=True)
+                if len(features[rows])
+            ]
+            yield _Heard(Piece(start, features), parts)
 
 
-def cut_at_pauses(blocks: Iterable[Audio]) -> Iterator[tuple[float, Audio]]:
-    """Each piece, after its start in seconds. Audio that is short enough stays whole."""
-    samples, rate, done = np.zeros(0, np.float32), 1.0, 0
-    for block in blocks:
-        samples, rate = np.concatenate([samples, block.samples]), block.rate
-        shortest, longest = round(_SHORTEST_PIECE_SECONDS * rate), round(_LONGEST_PIECE_SECONDS * rate)
-        while len(samples) > longest:
-            cut = shortest + _quietest(samples[shortest:longest], max(round(_PAUSE_SECONDS * rate), 1))
-            yield done / rate, Audio(samples[:cut], rate)
-            samples, done = samples[cut:], done + cut
-    if len(samples):
-        yield done / rate, Audio(samples, rate)
+def _with_neighbours(pieces: Iterable[_Heard], reach: float) -> Iterator[tuple[_Heard, list[_Part]]]:
+    """Each piece, with its parts and those of the pieces that are less than `reach` frames of speech away."""
+    behind: deque[_Heard] = deque()
+    ahead: deque[_Heard] = deque()
+
+    def beyond_first(queue: deque[_Heard]) -> int:
+        return sum(len(each.piece.features) for each in queue) - len(queue[0].piece.features)
+
+    def advance() -> tuple[_Heard, list[_Part]]:
+        near = [part for each in (*behind, *ahead) for part in each.parts]
+        behind.append(heard := ahead.popleft())
+        while behind and beyond_first(behind) >= reach:
+            behind.popleft()
+        return heard, near
+
+    for heard in pieces:
+        ahead.append(heard)
+        while ahead and beyond_first(ahead) >= reach:
+            yield advance()
+    while ahead:
+        yield advance()
 
 
-def _quietest(samples: Array, width: int) -> int:
-    """The middle of the stretch of that width that has the least energy."""
-    energy = np.cumsum(np.square(samples - samples.mean(), dtype=np.float64))
-    return int(np.argmin(energy[width:] - energy[:-width])) + width // 2
+def _like(part: _Part, near: Sequence[_Part]) -> list[Moments]:
+    """A breath or a click would be as loud as speech once it had lost its own mean, so it takes speech's."""
+    own = part.phrase
+    if own.faint and (clear := [index for index, each in enumerate(near) if not each.phrase.faint]):
+        place = next(index for index, each in enumerate(near) if each is part)
+        own = near[min(clear, key=lambda index: abs(index - place))].phrase
+    levels = np.array([each.phrase.levels for each in near])
+    seconds = np.array([each.phrase.seconds for each in near])
+    allowed = _ALIKE_DB**2 * (1 + _SHORT_SECONDS / own.seconds + _SHORT_SECONDS / seconds)
+    alike = np.square(levels - own.levels).mean(1) <= allowed
+    return [each.moments for each in compress(near, alike)]
 
 
 def _moments(features: Array) -> Moments:
@@ -84,6 +124,6 @@ def _moments(features: Array) -> Moments:
     return Moments(np.array([len(wide)]), wide.mean(0, keepdims=True), wide.var(0, keepdims=True))
 
 
-def _joined(one: Moments, other: Moments) -> Moments:
-    both: list[Array] = [np.concatenate(pair) for pair in zip(one, other, strict=True)]
-    return Moments(*both).pooled(np.zeros(2, np.intp), 1)
+def _pooled(groups: Sequence[Moments]) -> Moments:
+    joined: list[Array] = [np.concatenate(field) for field in zip(*groups, strict=True)]
+    return Moments(*joined).pooled(np.zeros(len(groups), np.intp), 1)

@@ -20,7 +20,7 @@ from orchestrator.features.extract import write_shard
 from orchestrator.features.given import index_given
 from orchestrator.features.store import gather
 from orchestrator.inference.model import AnyPath, find_model
-from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeakerFeatures
+from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
 from orchestrator.inference.runner import cpu_lane
 from orchestrator.slots.worker import JobContext
 from orchestrator.tensors import Array
@@ -65,18 +65,18 @@ class Transcriber:
     def files(
         self, paths: Iterable[AnyPath], *, times: bool = False, same_speaker: bool = False
     ) -> Iterator[Transcript]:
-        """One transcript for each audio file, in order. Each file is a speaker, unless `same_speaker`."""
+        """One transcript for each audio file, in order. With `same_speaker`, all share one mean."""
         files = [Path(paths)] if isinstance(paths, str | Path) else list(map(Path, paths))
         reader = AudioReader(int(self._config["channel"]))
         recordings = [Recording(path.stem, partial(reader.blocks, path, BLOCK_SECONDS)) for path in files]
-        shared = self._speaker(recordings) if same_speaker else None
+        speech = self._speech(recordings if same_speaker else [])
         for key, recording in zip(_ids(files), recordings, strict=True):
-            yield self._transcribe(key, recording, shared or self._speaker([recording]), times)
+            yield self._transcribe(key, recording, speech, times)
 
     def samples(self, samples: Array, rate: float, *, times: bool = False) -> Transcript:
         """From one channel of 16-bit integers, or of floats between -1 and 1."""
         recording = Recording("", partial(blocks_of_samples, samples, rate, BLOCK_SECONDS))
-        return self._transcribe("", recording, self._speaker([recording]), times)
+        return self._transcribe("", recording, self._speech([]), times)
 
     def data_dir(
         self, path: AnyPath, *, times: bool = False, online_ivector_dir: AnyPath | None = None
@@ -104,7 +104,7 @@ class Transcriber:
             found = self._decode(features.__getitem__, minibatches(features.frames), times)
             return [Transcript(key, *found[row]) for row, key in enumerate(features.ids)]
 
-    def _speaker(self, recordings: Sequence[Recording]) -> SpeakerFeatures:
+    def _speech(self, same_speaker: Sequence[Recording]) -> SpeechFeatures:
         self._require_config()
         if self._description.get("ivector_dim"):
             raise KorchError(
@@ -113,7 +113,7 @@ class Transcriber:
             )
         check_dimension("the feature config", self._config.dim, self._description)
         cmvn, norm_vars = self._description["cmvn"], self._description.get("norm_vars", False)
-        return SpeakerFeatures(recordings, self._config, cmvn, norm_vars)
+        return SpeechFeatures(self._config, cmvn, norm_vars, same_speaker)
 
     def _require_config(self) -> None:
         if self._model.features is None:
@@ -122,11 +122,9 @@ class Transcriber:
                 "Name the Kaldi config that made them, with --mfcc-config FILE or --fbank-config FILE."
             )
 
-    def _transcribe(
-        self, key: str, recording: Recording, speaker: SpeakerFeatures, times: bool
-    ) -> Transcript:
+    def _transcribe(self, key: str, recording: Recording, speech: SpeechFeatures, times: bool) -> Transcript:
         words, seconds = [], []
-        for offset, features in speaker.pieces(recording):
+        for offset, features in speech.pieces(recording):
             own_words, own_times = self._decode([features].__getitem__, [np.array([0])], times)[0]
             words += own_words
             seconds += [(offset + start, offset + end) for start, end in own_times or ()]

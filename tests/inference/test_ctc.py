@@ -147,6 +147,25 @@ def test_a_long_recording_keeps_its_words_and_their_times_in_flat_memory(
     assert ends[-1] > 300 and score(dict(enumerate(texts * 20)), heard).wer < 25
 
 
+@pytest.mark.parametrize(("hiss", "quietest"), [(0, 1), (3e-4, 1), (0, 0.05)])
+def test_clips_that_are_joined_with_pauses_are_heard_as_well_as_alone(trained, transcriber, hiss, quietest):
+    random, paths = np.random.default_rng(0), clips(trained, "f3") + clips(trained, "linda")
+    texts = read_table(trained.directory / "data/test/text", str.split)
+    sounds = []
+    for path in paths:
+        pause = random.normal(0, hiss, random.integers(2 * 16000, 4 * 16000))
+        sounds += [pause, soundfile.read(path)[0] * quietest ** random.random()]
+    found = transcriber.samples(np.concatenate(sounds), 16000, times=True)
+    bounds = np.cumsum([len(sound) / 16000 for sound in sounds])
+    heard = {path.stem: [] for path in paths}
+    for word, times in zip(found.words, found.times, strict=True):
+        sound = np.searchsorted(bounds, np.mean(times))
+        assert sound % 2, f"{word} lies in a pause"
+        heard[paths[sound // 2].stem].append(word)
+    alone = {each.id: each.words for each in transcriber.files(paths)}
+    assert score(texts, heard).wer < score(texts, alone).wer + 5
+
+
 def test_the_callers_torch_is_left_as_it_was(trained):
     threads, state = torch.get_num_threads(), torch.get_rng_state()
     torch.set_num_threads(2)
