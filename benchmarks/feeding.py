@@ -99,7 +99,7 @@ def prepare(folder: Path) -> None:
         store(folder / form, ready)
         if form == "CM":
             store(folder / "ivectors", ready)
-            index_given(folder / form, folder / form, ready, [], CONFIG)
+            index_given(folder / form, folder / form, ready, [], CONFIG, "speaker")
     random = np.random.default_rng(1)
     ivectors = {
         key: random.standard_normal((-(-len(matrix) // IVECTOR_PERIOD), IVECTOR_DIM), np.float32)

@@ -13,19 +13,20 @@ from orchestrator.errors import InputError, KorchError
 
 class Given(NamedTuple):
     statistics: dict[str, str]
-    """By speaker. Empty if the data directory has no `cmvn.scp`."""
+    """By speaker. Empty if the data directory has no `cmvn.scp`, or the model has no use for it."""
     ivectors: dict[str, str]
     ivector_period: int
 
 
-def read_given(data: Path, utterances: Sequence[Utterance], ivector_dirs: Sequence[Path]) -> Given:
-    statistics: dict[str, str] = {}
-    if (listing := data / "cmvn.scp").exists():
-        listed = read_matrix_list(listing, finder_for(data))
-        speakers = (each.speaker for each in utterances)
-        statistics = _select(
-            listed, speakers, f"{listing} lacks the speaker", "Run steps/compute_cmvn_stats.sh."
-        )
+def read_statistics(data: Path, utterances: Sequence[Utterance]) -> dict[str, str]:
+    if not (listing := data / "cmvn.scp").exists():
+        return {}
+    listed, speakers = read_matrix_list(listing, finder_for(data)), (each.speaker for each in utterances)
+    return _select(listed, speakers, f"{listing} lacks the speaker", "Run steps/compute_cmvn_stats.sh.")
+
+
+def read_given(data: Path, utterances: Sequence[Utterance], ivector_dirs: Sequence[Path], cmvn: str) -> Given:
+    statistics = read_statistics(data, utterances) if cmvn == "speaker" else {}
     if not ivector_dirs:
         return Given(statistics, {}, 0)
     # Sets can have ids in common, so a directory that covers the whole set comes before a mix of several.

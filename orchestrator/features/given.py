@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.corpus.kaldi_inputs import read_given
+from orchestrator.console import warn
+from orchestrator.corpus.kaldi_inputs import read_given, read_statistics
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.errors import InputError, KorchError
-from orchestrator.features.cmvn import Cmvn
+from orchestrator.errors import KorchError
+from orchestrator.features.cmvn import Cmvn, Moments
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import read_located, write_shard
 from orchestrator.features.store import FeatureSet, gather
@@ -23,6 +24,10 @@ FORMAT_VERSION = 1
 _INDEX = "given.safetensors"
 _IVECTORS = "ivectors"
 _SMALLEST_VARIANCE = 1e-20
+# In deviations: how far statistics of the same frames may lie apart, as after compression; and those of other
+# frames of the speaker, as in a subset of a data directory, which is more the fewer they are.
+_SAME_FRAMES, _OTHER_FRAMES, _ONE_FRAME = 0.05, 0.3, 12
+_CONSTANT_DEVIATION = 1e-3
 
 
 def index_given(
@@ -31,12 +36,11 @@ def index_given(
     utterances: Sequence[Utterance],
     ivector_dirs: Sequence[Path],
     config: FeatureConfig,
+    cmvn: Cmvn,
 ) -> list[Path]:
     """For a gathered directory, from the user's data directory."""
-    given = read_given(data, utterances, ivector_dirs)
-    # Without the user's statistics, those of the features are taken.
-    statistics = given.statistics or read_given(directory, utterances, []).statistics
-    return write_given(directory, utterances, statistics, given.ivectors, given.ivector_period, config)
+    given = read_given(data, utterances, ivector_dirs, cmvn)
+    return write_given(directory, utterances, given.statistics, given.ivectors, given.ivector_period, config)
 
 
 def write_given(
@@ -47,12 +51,24 @@ def write_given(
     period: int,
     config: FeatureConfig,
 ) -> list[Path]:
-    """For a gathered directory. The mappings give the places of matrices, by speaker and by utterance."""
+    """For a gathered directory. The mappings give the places of matrices, by speaker and by utterance.
+
+    The features' own statistics stand in for those that are not given, or do not fit.
+    """
     features = FeatureSet(directory, "none")
     speakers, numbers = np.unique([each.speaker for each in utterances], return_inverse=True)
-    moments = np.array(
-        [_moments(speaker, statistics[speaker], features.dim) for speaker in speakers], np.float32
-    )
+    _, means, variances = own = _read_moments(speakers, read_statistics(directory, utterances), features.dim)
+    if statistics:
+        theirs = _read_moments(speakers, statistics, features.dim)
+        fits = _fit(theirs, own)
+        means[fits], variances[fits] = theirs.means[fits], theirs.variances[fits]
+        if len(others := speakers[~fits]):
+            warn(
+                f"cmvn.scp has statistics of other features for {len(others):,} of {len(speakers):,} "
+                f"speakers, such as {others[0]} at {statistics[others[0]]}, so korch computes their own. "
+                "Before Kaldi decodes this data, run steps/compute_cmvn_stats.sh again."
+            )
+    moments = np.stack([means, np.maximum(variances, _SMALLEST_VARIANCE) ** -0.5], 1, dtype=np.float32)
     shutil.rmtree(directory / _IVECTORS, ignore_errors=True)
     written = []
     if ivectors:
@@ -68,16 +84,30 @@ def write_given(
     return [*written, directory / _INDEX]
 
 
-def _moments(speaker: str, place: str, dim: int) -> NDArray[np.float64]:
-    """[2, dim]: the mean, and 1 / the deviation."""
-    location = MatrixLocation.parse(place)
-    advice = "Run steps/compute_cmvn_stats.sh again."
-    statistics = read_located(location, f"speaker {speaker}", advice)[1].astype(np.float64)
-    if statistics.shape != (2, dim + 1) or not np.isfinite(statistics).all() or statistics[0, -1] < 1:
-        problem = f"speaker {speaker} has no statistics of {dim}-dimensional features. {advice}"
-        raise InputError(location.path, None, problem)
-    mean, square = statistics[:, :-1] / statistics[0, -1]
-    return np.array([mean, np.maximum(square - mean**2, _SMALLEST_VARIANCE) ** -0.5])
+def _read_moments(speakers: Array, places: Mapping[str, str], dim: int) -> Moments:
+    """A speaker counts no frames if the matrix is not one of statistics in that dimension."""
+    frames, means, variances = np.zeros(len(speakers)), *np.zeros((2, len(speakers), dim))
+    for row, speaker in enumerate(speakers):
+        location, advice = MatrixLocation.parse(places[speaker]), "Run steps/compute_cmvn_stats.sh again."
+        sums = read_located(location, f"speaker {speaker}", advice)[1].astype(np.float64)
+        if sums.shape == (2, dim + 1) and np.isfinite(sums).all() and sums[0, -1] >= 1:
+            mean, square = sums[:, :-1] / sums[0, -1]
+            frames[row], means[row], variances[row] = sums[0, -1], mean, square - mean**2
+    return Moments(frames, means, variances)
+
+
+def _fit(theirs: Moments, own: Moments) -> Array:
+    """For each speaker, whether `theirs` can be statistics of the same features as `own`."""
+    one, other = (np.sqrt(np.maximum(each.variances, _CONSTANT_DEVIATION**2)) for each in (theirs, own))
+    gaps = np.maximum(abs(theirs.means - own.means) / one, abs(np.log(one / other)))
+    # compute_cmvn_stats.sh --fake and --fake-dims write these, to leave a dimension as it is.
+    gaps[(theirs.means == 0) & (theirs.variances == 1)] = 0
+    fewest = np.minimum(theirs.frames, own.frames).clip(1)
+    allowed = np.where(theirs.frames == own.frames, _SAME_FRAMES, _OTHER_FRAMES + _ONE_FRAME / fewest**0.5)
+    distances = np.where(theirs.frames, gaps.max(1, initial=0) / allowed, np.inf)
+    # One speaker's few utterances can be unusual, but not those of most speakers.
+    fits: Array = ((distances <= 2) & (np.median(distances) <= 1)) | (own.frames == 0)
+    return fits
 
 
 def _check_lengths(features: FeatureSet, ivectors: FeatureSet, period: int) -> None:

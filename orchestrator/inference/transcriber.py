@@ -97,7 +97,8 @@ class Transcriber:
             write_shard(utterances, self._config, [1.0], Path(scratch), 0)
             gather(Path(scratch), 1)
             if "norm_vars" in self._description:
-                index_given(Path(scratch), Path(path), utterances, ivectors, self._config)
+                cmvn = self._description["cmvn"]
+                index_given(Path(scratch), Path(path), utterances, ivectors, self._config, cmvn)
             with cpu_lane() as lane:
                 features = lane.features(scratch, self._description)
             check_dimension(Path(path), features.dim, self._description)

@@ -98,7 +98,9 @@ class Actions:
 
         utterances, directory = read_data_dir(self._experiment.data(name)), self._experiment.features(name)
         data, ivectors = data_dir_of(self._options, name), self._options.online_ivector_dir
-        return index_given(directory, data, utterances, ivectors, self._orders.feature_config)
+        return index_given(
+            directory, data, utterances, ivectors, self._orders.feature_config, self._options.cmvn
+        )
 
     def make_aligned_egs(self) -> list[Path]:
         from orchestrator.egs.aligned import write_aligned_egs

@@ -1,20 +1,24 @@
 """What a Kaldi recipe gives a run: checks of its files before any job starts, and their facts."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.console import warn
-from orchestrator.corpus.kaldi_inputs import Given, read_given
+from orchestrator.corpus.kaldi_inputs import Given, read_given, read_statistics
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
+from orchestrator.experiment import DEV, TRAIN, Experiment
 from orchestrator.kaldi.alignments import alignment_files
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.nnet2 import read_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
 from orchestrator.options import Options, default_of
 from orchestrator.recipe import Inputs, data_dir_of
+from orchestrator.stored_facts import read_facts
 from orchestrator.workflow import facts
 from orchestrator.workflow.digests import Digests, digest_lines
+from orchestrator.workflow.lending import locate
 
 _SHAPE_OPTIONS = (
     "splice_indexes num_hidden_layers pnorm_input_dim pnorm_output_dim bias_stddev lda_dim add_layers_period "
@@ -25,7 +29,7 @@ _SHAPE_OPTIONS = (
 class KaldiRecipe:
     def __init__(self, options: Options, inputs: Inputs) -> None:
         assert options.ali and options.lang
-        self._options = options
+        self._options, self._sets, self._experiment = options, inputs.sets, locate(options)
         for name, utterances in inputs.sets.items():
             if not utterances[0].features:
                 problem = (
@@ -33,7 +37,7 @@ class KaldiRecipe:
                 )
                 raise InputError(data_dir_of(options, name), None, problem)
         self.given = {
-            name: read_given(data_dir_of(options, name), utterances, options.online_ivector_dir)
+            name: read_given(data_dir_of(options, name), utterances, options.online_ivector_dir, options.cmvn)
             for name, utterances in inputs.sets.items()
         }
         self.transitions = read_transition_model(options.ali / "final.mdl")
@@ -56,9 +60,22 @@ class KaldiRecipe:
     def facts(self, digests: Digests) -> dict[str, str]:
         found = {name: digest_lines(map(digests.of(paths).get, paths)) for name, paths in self._files.items()}
         for name, given in self.given.items():
-            found[facts.given(name)] = _digest_given(given, digests)
+            found[facts.given(name)] = self._given_fact(name, digests)
             found[facts.given_archives(name)] = digest_lines(given.ivectors.values())
         return found
+
+    def _given_fact(self, name: str, digests: Digests) -> str:
+        """Features that were once indexed with a `cmvn.scp` also serve a model that has no use for it."""
+        given, lender = self.given[name], self._experiment.lender
+        owner = Experiment(lender) if lender and name in (TRAIN, DEV) else self._experiment
+        fact = _digest_given(given, digests)
+        before: str = (read_facts(owner) or {}).get(facts.given(name), fact)
+        if before != fact and self._options.cmvn != "speaker":
+            with suppress(KorchError):
+                statistics = read_statistics(data_dir_of(self._options, name), self._sets[name])
+                if _digest_given(given._replace(statistics=statistics), digests) == before:
+                    return before
+        return fact
 
     def _check_init_model(self, path: Path, ali: Path) -> None:
         if not read_nnet2(path).transitions.has_tree_of(self.transitions):
