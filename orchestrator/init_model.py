@@ -1,4 +1,4 @@
-"""`init_model=` as one of korch's own models: where it is, and what it settles for the new run."""
+"""`init_model=`: where it is, and what it settles for the new run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from orchestrator.defaults.tables import first_defaults
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment import Experiment
 from orchestrator.features.config import FeatureConfig
+from orchestrator.kaldi.cmvn_opts import cmvn_of_model
 from orchestrator.options import Options, names_in, show, unused_by
 from orchestrator.user_module import is_user_module
 
@@ -46,6 +47,16 @@ def read_init_model(path: Path, chosen: Mapping[str, Any]) -> "InitModel | None"
             f"If you trust that code, add model={model}."
         )
     return source
+
+
+def handed_down_by_kaldi(
+    path: Path, experiment: Experiment, facts: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The normalisation of an nnet2 model; or that which the experiment has been training with since."""
+    theirs = cmvn_of_model(path)
+    if facts and facts["objective"] == "ce" and facts["num_epochs"] and experiment.models.exists():
+        return {name: facts[name] for name in theirs}
+    return theirs
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment import DEV, TRAIN, Experiment, lender_of
 from orchestrator.features.config import FeatureConfig, read_feature_config
 from orchestrator.garbage import without_cycles
-from orchestrator.init_model import InitModel, read_init_model
+from orchestrator.init_model import InitModel, handed_down_by_kaldi, read_init_model
 from orchestrator.options import OBJECTIVE_DEFAULTS, Options, check_options, default_of, unused_by
 from orchestrator.stored_facts import read_facts
 from orchestrator.template import find
@@ -85,9 +85,12 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     if is_unnamed:
         _refuse_other_corpus(Experiment(located.exp))
     start = read_init_model(located.init_model, {**own, **given}) if located.init_model else None
+    facts = read_facts(Experiment(located.exp))
     if start:
         given = {**start.handed_down({**own, **given}), **given}
-    facts = read_facts(Experiment(located.exp))
+    elif located.init_model:
+        theirs = handed_down_by_kaldi(located.init_model, Experiment(located.exp), facts)
+        given = {name: value for name, value in theirs.items() if name not in own} | dict(given)
     kept, own = (facts and recall(facts, located.recipe, own, given)) or (None, own)
     own = _for_chosen_parts(own, given)
     options = check_options({**(kept.options if kept else {}), **own, **given}, files)

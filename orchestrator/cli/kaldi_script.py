@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.cli.flags import Machine, as_flags, dashed, parse_flags
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
+from orchestrator.kaldi.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
 from orchestrator.options import default_of
 from orchestrator.recipe import ResolvedOptions, resolve_options
 from orchestrator.template import template_root
@@ -174,17 +175,11 @@ class _Translator:
         if kind != "raw" and (kind or (self._ali / "final.mat").exists()):
             cause = "" if kind else f", which Kaldi would choose because of {self._ali / 'final.mat'},"
             raise KorchError(f"--feat-type {kind or 'lda'}{cause} is not supported. Give --feat-type raw.")
-        stored = self._ali / "cmvn_opts"
-        words = self._flags.pop("cmvn_opts", "").split()
-        if not words and stored.exists():
-            words = [word for _, line in read_lines(stored) for word in line.split()]
-        for word in words:
-            if not (match := re.fullmatch(r"--norm[-_](means|vars)(?:=(true|false))?", word)):
-                raise KorchError(
-                    f"{word} in --cmvn-opts or {stored} is not supported. Give --norm-means or --norm-vars."
-                )
-            on = match[2] != "false"
-            self._values |= {"norm_vars": on} if match[1] == "vars" else {"cmvn": "speaker" if on else "none"}
+        start = self._flags.get("init_model")
+        if words := self._flags.pop("cmvn_opts", "").split():
+            self._values |= parse_cmvn_opts(words, "--cmvn-opts")
+        elif not (start and cmvn_of_model(Path(start))):
+            self._values |= read_cmvn_opts(self._ali)
 
     def _read_amounts(self) -> None:
         jobs = self._count("num_jobs_compute_prior", _PRIOR_JOBS)

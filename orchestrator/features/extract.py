@@ -110,8 +110,13 @@ def _store(
 
 
 def matrix_shape(place: str, utterance: Utterance) -> tuple[int, ...]:
-    location = MatrixLocation.parse(place)
-    return read_located(location, f"utterance {utterance.id}", "Make the features again.")[1].shape
+    return read_matrix(place, utterance).shape
+
+
+def read_matrix(place: str, utterance: Utterance) -> Matrix:
+    return read_located(MatrixLocation.parse(place), f"utterance {utterance.id}", "Make the features again.")[
+        1
+    ]
 
 
 def read_located(location: MatrixLocation, owner: str, advice: str) -> tuple[bytes, Matrix]:

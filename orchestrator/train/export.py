@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from orchestrator.console import say
 from orchestrator.egs.aligned import TRANSITIONS
 from orchestrator.experiment import Experiment
 from orchestrator.files import atomic_writer, write_text
+from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, PER_UTTERANCE, format_cmvn_opts
 from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
 from orchestrator.options import Options
@@ -32,8 +34,13 @@ def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
     rate = options.final_effective_lrate * options.num_jobs_final
     write_nnet2(experiment.kaldi_model, nnet2, rate, preconditioning_of(options))
 
-    cmvn_opts = experiment.root / "cmvn_opts"
-    write_text(cmvn_opts, f"--norm-means={options.cmvn != 'none'} --norm-vars={options.norm_vars}\n".lower())
+    cmvn_opts = experiment.root / CMVN_OPTS
+    write_text(cmvn_opts, f"{format_cmvn_opts(options.cmvn, options.norm_vars)}\n")
+    if options.cmvn == "utterance":
+        say(
+            f"Kaldi's scripts take the speaker's mean, so they stop at {PER_UTTERANCE} in {cmvn_opts}. "
+            "To decode with them, make each utterance its own speaker, and leave that word out of a copy."
+        )
     written = [experiment.kaldi_model, cmvn_opts]
     for name in ("tree", "phones.txt"):
         if (options.ali / name).exists():

@@ -1,17 +1,23 @@
 """What a Kaldi recipe gives a run: checks of its files before any job starts, and their facts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from orchestrator.console import warn
 from orchestrator.corpus.kaldi_inputs import Given, read_given, read_statistics
 from orchestrator.corpus.lines import read_lines
+from orchestrator.corpus.sampling import sample_of
+from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.features.extract import read_matrix
 from orchestrator.kaldi.alignments import alignment_files
+from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, cmvn_of_model, format_cmvn_opts
 from orchestrator.kaldi.location import MatrixLocation
-from orchestrator.kaldi.nnet2 import read_nnet2
+from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
 from orchestrator.options import Options, default_of
 from orchestrator.recipe import Inputs, data_dir_of
@@ -24,6 +30,9 @@ _SHAPE_OPTIONS = (
     "splice_indexes num_hidden_layers pnorm_input_dim pnorm_output_dim bias_stddev lda_dim add_layers_period "
     "within_class_factor presoftmax_prior_scale_power"
 )
+_SAMPLED_UTTERANCES = 20
+# How many times nearer to 0 the other way must bring the LDA's output, to be taken for the model's.
+_CLEARLY_NEARER = 4
 
 
 class KaldiRecipe:
@@ -62,6 +71,8 @@ class KaldiRecipe:
         for name, given in self.given.items():
             found[facts.given(name)] = self._given_fact(name, digests)
             found[facts.given_archives(name)] = digest_lines(given.ivectors.values())
+        if self._options.init_model:
+            self._check_input(self._options.init_model, found[facts.INIT_MODEL])
         return found
 
     def _given_fact(self, name: str, digests: Digests) -> str:
@@ -78,17 +89,67 @@ class KaldiRecipe:
         return fact
 
     def _check_init_model(self, path: Path, ali: Path) -> None:
-        if not read_nnet2(path).transitions.has_tree_of(self.transitions):
+        if not (model := read_nnet2(path)).transitions.has_tree_of(self.transitions):
             problem = (
                 f"it was trained for another tree than that of {ali}. Give alignments made with its tree."
             )
             raise InputError(path, None, problem)
+        self._unlike_input = self._find_unlike_input(path, model)
+
+    def _check_input(self, path: Path, digest: str) -> None:
+        """An experiment that has trained the model on other input goes on with that."""
+        if not (fault := self._unlike_input):
+            return
+        options, before = self._options, read_facts(self._experiment) or {}
+        now = {facts.INIT_MODEL: digest, "cmvn": options.cmvn, "norm_vars": options.norm_vars}
+        if not (
+            before.get("num_epochs") and self._experiment.models.exists() and now.items() <= before.items()
+        ):
+            raise InputError(path, None, fault)
+        warn(f"{path}: {fault} {self._experiment.root} goes on as it began, so give another exp= too.")
+
+    def _find_unlike_input(self, path: Path, model: Nnet2) -> str | None:
+        ours = format_cmvn_opts(self._options.cmvn, self._options.norm_vars)
+        if (path.parent / "final.mat").exists():
+            return (
+                "the final.mat beside it says that it was trained with --feat-type lda, which korch does "
+                "not have. Give a model of raw features."
+            )
+        if stated := cmvn_of_model(path):
+            if (theirs := format_cmvn_opts(**stated)) != ours:
+                return (
+                    f"its {CMVN_OPTS} says that it was trained with {theirs}, and this run has {ours}. "
+                    f"Set cmvn={stated['cmvn']} norm_vars={str(stated['norm_vars']).lower()}."
+                )
+        elif (kept := _saw_means(model, self._sets[TRAIN])) is not None and kept != (
+            self._options.cmvn == "none"
+        ):
+            how, right = ("without", "none") if kept else ("with", "speaker")
+            return (
+                f"its LDA shows that it was trained {how} mean normalisation, and this run has {ours}. "
+                f"Copy its {CMVN_OPTS} beside it, or set cmvn={right}."
+            )
+        return None
 
     def warn_of_idle_options(self) -> None:
         options = self._options
         idle = [name for name in _SHAPE_OPTIONS.split() if getattr(options, name) != default_of(name, "ce")]
         if idle and options.init_model:
             warn(f"the network is that of {options.init_model}, so these have no effect: {', '.join(idle)}")
+
+
+def _saw_means(model: Nnet2, utterances: Sequence[Utterance]) -> bool | None:
+    """Whether its features kept their mean, if that shows: the LDA's bias takes their mean to 0."""
+    chosen = sample_of(utterances, _SAMPLED_UTTERANCES)
+    sample = [read_matrix(each.features, each) for each in chosen if each.features]
+    dim, bias = model.shape["feature_dim"], model.tensors["lda.bias"]
+    sample = [matrix for matrix in sample if len(matrix) and matrix.shape[1] == dim]
+    # I-vectors have a mean of their own.
+    if not (sample and bias.any()) or model.shape["ivector_dim"]:
+        return None
+    mean = np.tile(np.concatenate(sample).mean(0), len(model.shape["splice"]))
+    kept, removed = np.linalg.norm(model.tensors["lda.weight"] @ mean + bias), np.linalg.norm(bias)
+    return None if max(kept, removed) < _CLEARLY_NEARER * min(kept, removed) else bool(kept < removed)
 
 
 def _check_phones(one: Path, other: Path) -> None:
