@@ -89,7 +89,7 @@ def check_inputs(
     if words:
         check_language_model(options, inputs, words, problems)
     if scope.heard:
-        check_dimensions(inputs.sets, config, problems)
+        check_dimensions(inputs.sets, options, config, problems)
         check_overlap(inputs.sets, problems)
     return summaries
 

@@ -12,7 +12,8 @@ from orchestrator.decode.searchers import Search
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment import Experiment
-from orchestrator.features.config import FeatureConfig, read_feature_config
+from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
+from orchestrator.features.kinds import kind_of_model, mismatch
 from orchestrator.files import digest_file, read_record, write_record
 from orchestrator.init_model import EXPORTED_NETWORK
 from orchestrator.train.checkpoint import read_model, weights_of, write_model
@@ -38,6 +39,10 @@ class Model:
         """The user's class that running it would import, if any."""
         name: str = read_model(self.network).fields["network"]["model"]
         return name if is_user_module(name) else None
+
+    def feature_kind(self) -> Kind | None:
+        stored = read_model(self.network)
+        return kind_of_model(stored.fields["network"], stored.tensors)
 
     def require_trust(self, trust_code: bool) -> None:
         if not trust_code and (name := self.code()):
@@ -81,6 +86,10 @@ def find_model(path: Path, best: bool, mfcc_config: AnyPath | None, fbank_config
     if mfcc_config and fbank_config:
         raise KorchError("there is an MFCC config and an fbank config. Give the one that training used.")
     config = read_feature_config("mfcc" if mfcc_config else "fbank", Path(mfcc_config or fbank_config or ""))
+    if config.logarithmic and (unlike := mismatch(trained := model.feature_kind(), config.kind)):
+        raise KorchError(
+            f"{path} {unlike}. Give the config that training used, with --{trained}-config FILE."
+        )
     return replace(model, features=config)
 
 

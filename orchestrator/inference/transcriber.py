@@ -18,6 +18,7 @@ from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.given import index_given
+from orchestrator.features.kinds import kind_of_features, mismatch, sample_features
 from orchestrator.features.store import gather
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
@@ -85,6 +86,11 @@ class Transcriber:
         utterances = read_data_dir(Path(path), needs_text=False)
         if not utterances[0].features:
             self._require_config()
+        elif unlike := mismatch(self._model.feature_kind(), kind_of_features(sample_features(utterances))):
+            raise KorchError(
+                f"{Path(path, 'feats.scp')}: {self._name} {unlike}. Make them with the config of the "
+                "training data, or remove feats.scp."
+            )
         ivectors = [Path(online_ivector_dir)] if online_ivector_dir else []
         if bool(ivectors) != bool(self._description.get("ivector_dim")):
             fix = (

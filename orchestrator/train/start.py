@@ -11,6 +11,7 @@ from orchestrator.egs.aligned import read_silent_pdfs
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment import TRAIN
 from orchestrator.features.given import GivenFeatures
+from orchestrator.features.kinds import kind_of, kind_of_model, mismatch
 from orchestrator.init_model import network_file
 from orchestrator.kaldi.nnet2 import read_nnet2
 from orchestrator.slots.worker import JobContext
@@ -47,7 +48,14 @@ def _plain(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> Model
     network.input_scale.copy_(torch.from_numpy(features.scale()))
     weights = to_host(network.state_dict())
     if place := payload["init_model"]:
-        weights, kept = transfer(read_model(network_file(Path(place))), description, weights, place)
+        source = read_model(network_file(Path(place)))
+        weights, kept = transfer(source, description, weights, place)
+        trained = kind_of_model(source.fields["network"], source.tensors)
+        if unlike := mismatch(trained, kind_of(1 / features.scale())):
+            raise KorchError(
+                f"init_model={place} {unlike}. Give the features that it was trained on: "
+                f"for audio, with feature_type={trained} feature_config=FILE."
+            )
         context.log(f"{kept} of {output_dim(description)} outputs keep their weights from {place}")
     return description, weights
 

@@ -9,14 +9,13 @@ import numpy as np
 from orchestrator.console import warn
 from orchestrator.corpus.kaldi_inputs import Given, read_given, read_statistics
 from orchestrator.corpus.lines import read_lines
-from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment import DEV, TRAIN, Experiment
-from orchestrator.features.extract import read_matrix
+from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.kaldi.alignments import alignment_files
 from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, cmvn_of_model, format_cmvn_opts
 from orchestrator.kaldi.location import MatrixLocation
+from orchestrator.kaldi.matrix import Matrix
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
 from orchestrator.options import Options, default_of
@@ -30,7 +29,6 @@ _SHAPE_OPTIONS = (
     "splice_indexes num_hidden_layers pnorm_input_dim pnorm_output_dim bias_stddev lda_dim add_layers_period "
     "within_class_factor presoftmax_prior_scale_power"
 )
-_SAMPLED_UTTERANCES = 20
 # How many times nearer to 0 the other way must bring the LDA's output, to be taken for the model's.
 _CLEARLY_NEARER = 4
 
@@ -115,15 +113,19 @@ class KaldiRecipe:
                 "the final.mat beside it says that it was trained with --feat-type lda, which korch does "
                 "not have. Give a model of raw features."
             )
-        if stated := cmvn_of_model(path):
+        stated, sample = cmvn_of_model(path), sample_features(self._sets[TRAIN])
+        trained = kind_of_model(
+            {**model.shape, "norm_vars": self._options.norm_vars, **stated}, model.tensors
+        )
+        if unlike := mismatch(trained, kind_of_features(sample)):
+            return f"it {unlike}. Give the features that it was trained on."
+        if stated:
             if (theirs := format_cmvn_opts(**stated)) != ours:
                 return (
                     f"its {CMVN_OPTS} says that it was trained with {theirs}, and this run has {ours}. "
                     f"Set cmvn={stated['cmvn']} norm_vars={str(stated['norm_vars']).lower()}."
                 )
-        elif (kept := _saw_means(model, self._sets[TRAIN])) is not None and kept != (
-            self._options.cmvn == "none"
-        ):
+        elif (kept := _saw_means(model, sample)) is not None and kept != (self._options.cmvn == "none"):
             how, right = ("without", "none") if kept else ("with", "speaker")
             return (
                 f"its LDA shows that it was trained {how} mean normalisation, and this run has {ours}. "
@@ -138,14 +140,15 @@ class KaldiRecipe:
             warn(f"the network is that of {options.init_model}, so these have no effect: {', '.join(idle)}")
 
 
-def _saw_means(model: Nnet2, utterances: Sequence[Utterance]) -> bool | None:
+def _saw_means(model: Nnet2, sample: Sequence[Matrix]) -> bool | None:
     """Whether its features kept their mean, if that shows: the LDA's bias takes their mean to 0."""
-    chosen = sample_of(utterances, _SAMPLED_UTTERANCES)
-    sample = [read_matrix(each.features, each) for each in chosen if each.features]
-    dim, bias = model.shape["feature_dim"], model.tensors["lda.bias"]
-    sample = [matrix for matrix in sample if len(matrix) and matrix.shape[1] == dim]
+    bias = model.tensors["lda.bias"]
     # I-vectors have a mean of their own.
-    if not (sample and bias.any()) or model.shape["ivector_dim"]:
+    if (
+        not (sample and bias.any())
+        or model.shape["ivector_dim"]
+        or sample[0].shape[1] != model.shape["feature_dim"]
+    ):
         return None
     mean = np.tile(np.concatenate(sample).mean(0), len(model.shape["splice"]))
     kept, removed = np.linalg.norm(model.tensors["lda.weight"] @ mean + bias), np.linalg.norm(bias)

@@ -157,6 +157,11 @@ class Run:
         """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
         if DATA in survey.pending or not {EGS, GRAPH}.isdisjoint(survey.pending):
             unread = [name for name in self.inputs.sets if step_name("cmvn", name) in survey.pending]
+            if unread and DATA not in survey.pending:
+                from orchestrator.check.dimensions import check_dimensions
+
+                # The same audio is about to get other features.
+                check_dimensions(self.inputs.sets, self.options, self.feature_config, self._problems)
             self._check(unread if DATA in survey.pending else [])
             tell_warnings(self._problems, self.experiment)
 
