@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,6 @@ def read_data_dir(
 ) -> list[Utterance]:
     """The utterances, sorted by id, with absolute paths. `sides` heeds `reco2file_and_channel`."""
     _check_layout(path, needs_text)
-    finder = finder_for(path)
     ids = next(path / name for name in ("text", "feats.scp", "segments", "wav.scp") if (path / name).exists())
     has_text = ids.name == "text"
     with collecting(problems) as problems:
@@ -47,9 +47,9 @@ def read_data_dir(
         ready_made = (path / "feats.scp").exists()
         features: dict[str, str] = {}
         if ready_made:
-            features = listed = read_matrix_list(path / "feats.scp", finder, problems)
+            features = listed = read_matrix_list(path / "feats.scp", finder_for(path), problems)
             require_same_ids(texts, listed, problems)
-        clips = _read_clips(texts, finder, problems, needed=not ready_made, sides=sides)
+        clips = _read_clips(texts, problems, needed=not ready_made, sides=sides)
     whole = features if ready_made else clips
     utterances = []
     for (key, words), line in zip(texts.items(), texts.lines, strict=True):
@@ -64,7 +64,8 @@ def read_data_dir(
 
 def finder_for(path: Path) -> FileFinder:
     # The paths of a Kaldi recipe start from the folder that holds `data/`.
-    return FileFinder([Path(), path, path.absolute().parent.parent])
+    holder = path.absolute().parent
+    return FileFinder([Path(), path, holder.parent], [path], holder.parent if holder == Path.cwd() else None)
 
 
 def split_words(text: str) -> tuple[str, ...]:
@@ -147,14 +148,13 @@ def read_matrix_list(path: Path, finder: FileFinder, problems: Problems | None =
         anchor = finder.anchor_pipe if is_pipe(location.path) else finder.require
         return str(location._replace(path=anchor(location.path)))
 
-    return read_table(path, parse, problems)
+    return finder.from_one_base(lambda: read_table(path, parse, problems))
 
 
-def _read_clips(
-    texts: Table[Any], finder: FileFinder, problems: Problems, *, needed: bool, sides: bool
-) -> dict[str, _Clip]:
+def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool, sides: bool) -> dict[str, _Clip]:
     """Audio is not `needed` beside ready-made features, which often travel without it."""
     path = texts.path.parent
+    finder = finder_for(path)
 
     def parse_audio(line: str) -> _Clip:
         if is_pipe(line):
@@ -172,7 +172,8 @@ def _read_clips(
 
     if not (path / "wav.scp").exists():
         return {}
-    clips = recordings = read_table(path / "wav.scp", parse_audio, problems)
+    read = partial(read_table, path / "wav.scp", parse_audio, problems)
+    clips = recordings = finder.from_one_base(read) if needed else read()
     if needed and sides and (path / "reco2file_and_channel").exists():
         _choose_sides(recordings, read_table(path / "reco2file_and_channel", str.split, problems))
     if (path / "segments").exists():

@@ -1,13 +1,16 @@
 """Where audio and features come from: files named in a list, and the files inside a pipe."""
 
+import filecmp
 import os
 import re
 import shlex
 import subprocess
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from orchestrator.kaldi.location import MatrixLocation
 
@@ -20,18 +23,48 @@ _STDERR_LINES = 5
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")
 
+_Read = TypeVar("_Read")
+
 
 class MissingFileError(ValueError):
     """A list names a file that is not there."""
 
 
-class FileFinder:
-    """Makes the names in a list absolute, by trying each of `folders` in turn."""
+class AmbiguousPathError(ValueError):
+    """A path leads to different files from two folders."""
 
-    def __init__(self, folders: Iterable[Path]) -> None:
+
+class FileFinder:
+    """Makes the names in a list absolute. All start from one base, which is one of `folders`."""
+
+    def __init__(self, folders: Iterable[Path], own: Iterable[Path] = (), spare: Path | None = None) -> None:
+        """The list's `own` folders need not mind another that has only some of its names.
+
+        The last folder may be `spare`: an unlikely base, which is looked at only for what the others lack.
+        """
         self._folders = list(dict.fromkeys(map(os.path.realpath, folders)))
-        # Archives and programs recur on line after line.
+        self._own = set(map(os.path.realpath, own))
+        self._spare = spare and os.path.realpath(spare)
+        # How many names are under just these folders.
+        self._tally: Counter[tuple[str, ...]] = Counter()
+        self._has_rivals = self._ignores_rivals = False
+        self._base: str | None = None
+        # Archives, programs and folders recur on line after line.
         self.find = lru_cache(_CACHED_NAMES)(self._find)
+        self._folders_with = lru_cache(_CACHED_NAMES)(self._find_folder)
+
+    def from_one_base(self, read: Callable[[], _Read]) -> _Read:
+        """`read` goes through the list. It does so again, with the base fixed, if the folders disagree."""
+        result = read()
+        bases = dict.fromkeys(base for bases in self._tally for base in bases)
+        counts = {base: sum(n for each, n in self._tally.items() if base in each) for base in bases}
+        whole = [base for base in bases if counts[base] == self._tally.total()]
+        if not bases or (whole and not self._has_rivals):
+            return result
+        self._base = max(bases, key=lambda base: (counts[base], base in self._own))
+        self._ignores_rivals = whole == [self._base] and self._base in self._own
+        self.find.cache_clear()
+        return read()
 
     def require(self, name: str) -> str:
         """Raises ValueError, with the cause and the fix."""
@@ -56,8 +89,35 @@ class FileFinder:
         return _SHELL_WORD.sub(anchor, command)
 
     def _find(self, name: str) -> str | None:
-        if found := self._find_exactly(name):
-            return found
+        if not (paths := self._search(name)):
+            return None
+        path = next(iter(paths.values()))
+        if "" in paths:
+            return path
+        rival = _first_unlike(path, paths.values()) if len(paths) > 1 else None
+        if self._base is None:
+            self._tally[tuple(paths)] += 1
+            self._has_rivals |= rival is not None
+        elif rival and not self._ignores_rivals:
+            raise AmbiguousPathError(
+                f"{name} may be {path} or {rival}, which differ. Write the list's paths in full."
+            )
+        elif self._base not in paths:
+            raise MissingFileError(
+                f"there is no file {name} under {self._base}, where the list's other paths start. "
+                f"Restore it, or write {path} if that one is meant."
+            )
+        else:
+            path = paths[self._base]
+        # `..` after a link, such as Kaldi's `data/`, cannot be removed by spelling alone.
+        if ".." in name:
+            return os.path.realpath(path)
+        return os.path.normpath(path) if "/./" in path or "//" in path else path
+
+    def _search(self, name: str) -> dict[str, str]:
+        """The files that a name may mean, by their base. That of an absolute path is empty."""
+        if paths := self._search_exactly(name):
+            return paths
         # As a shell or Windows would have it written.
         unquoted = name[1:-1] if name[:1] in ("'", '"') and name[-1] == name[0] else name
         respelt = os.path.expanduser(unquoted).replace("\\", "/")
@@ -66,16 +126,29 @@ class FileFinder:
         # A name is in UTF-8 on the disk too, whatever the locale says.
         on_disk = (os.fsdecode(each.encode(errors="surrogateescape")) for each in spellings)
         forms = dict.fromkeys([*spellings, *on_disk])
-        return next(filter(None, (self._find_exactly(each) for each in forms if each != name)), None)
+        return next(filter(None, (self._search_exactly(each) for each in forms if each != name)), {})
 
-    def _find_exactly(self, name: str) -> str | None:
-        if os.path.isabs(name):
-            return name if os.path.isfile(name) else None
-        for folder in self._folders:
-            if os.path.isfile(path := os.path.join(folder, name)):
-                # `..` after a link, such as Kaldi's `data/`, cannot be removed by spelling alone.
-                return os.path.realpath(path) if ".." in name else os.path.normpath(path)
-        return None
+    def _search_exactly(self, name: str) -> dict[str, str]:
+        if name.startswith("/"):
+            return {"": name} if os.path.isfile(name) else {}
+        paths: dict[str, str] = {}
+        for base, start in self._folders_with(name.rpartition("/")[0]):
+            if not (paths and base == self._spare) and os.path.isfile(path := start + name):
+                paths[base] = path
+        return paths
+
+    def _find_folder(self, folder: str) -> list[tuple[str, str]]:
+        """The bases that have this folder, each also with a slash at its end."""
+        starts = ((base, os.path.join(base, "")) for base in self._folders)
+        return [(base, start) for base, start in starts if os.path.isdir(start + folder)]
+
+
+def _first_unlike(path: str, others: Iterable[str]) -> str | None:
+    """A link or a copy is as good as the file."""
+    for other in others:
+        if not (other == path or os.path.samefile(path, other) or filecmp.cmp(path, other, shallow=False)):
+            return other
+    return None
 
 
 def listable(path: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import Problems, collecting
-from orchestrator.corpus.sources import MissingFileError
+from orchestrator.corpus.sources import AmbiguousPathError, MissingFileError
 
 Value = TypeVar("Value")
 
@@ -62,6 +62,8 @@ def read_table(path: Path, parse: Callable[[str], Value], problems: Problems | N
 
 
 def kind_of(error: ValueError) -> str:
+    if isinstance(error, AmbiguousPathError):
+        return "ambiguous-path"
     return "missing-file" if isinstance(error, MissingFileError) else "bad-line"
 
 

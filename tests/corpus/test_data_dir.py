@@ -1,7 +1,6 @@
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -47,14 +46,6 @@ def test_other_spellings_read_alike(tmp_path, changes):
 def test_without_speakers_each_utterance_is_its_own(tmp_path):
     utterances = read_data_dir(make(tmp_path, {"utt2spk": None, "text": "a\nb NO\n"}))
     assert [(each.speaker, each.words) for each in utterances] == [("a", ()), ("b", ("NO",))]
-
-
-def test_relative_paths_start_at_the_working_directory_then_the_data_then_the_recipe(tmp_path, monkeypatch):
-    data = make(tmp_path / "s5/data/train", {"wav.scp": "a x.wav\nb b.wav\n"})
-    monkeypatch.chdir(tmp_path)
-    for folder in (tmp_path / "s5", data, tmp_path):
-        (folder / "x.wav").touch()
-        assert read_data_dir(Path("s5/data/train"))[0].audio == str(folder / "x.wav")
 
 
 def test_files_in_a_pipe_become_absolute_and_are_its_sources(tmp_path):

@@ -70,15 +70,6 @@ def test_these_read_like_a_clean_csv(folder, form):
     ]
 
 
-def test_paths_start_at_the_list_or_else_at_the_working_directory(folder, monkeypatch):
-    (folder / "lists").mkdir()
-    monkeypatch.chdir(folder)
-    assert read(folder, CLEAN, "lists/a.csv")[0].audio == f"{folder}/clips/a.wav"
-    (folder / "lists/clips").mkdir()
-    (folder / "lists/clips/a.wav").touch()
-    assert read(folder, CLEAN, "lists/a.csv")[0].audio == f"{folder}/lists/clips/a.wav"
-
-
 def test_common_voice_has_speakers_and_quotes_that_never_close(folder):
     rows = 'client_id\tpath\tsentence\nann\ta.wav\t"So she\nbob\tb c.wav\t"""No"" he said"\n'
     assert [(each.speaker, each.words) for each in read(folder, rows)] == [

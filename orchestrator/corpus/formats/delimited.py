@@ -4,9 +4,9 @@ import csv
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,13 @@ from orchestrator.corpus.data_dir import split_words
 from orchestrator.corpus.formats.naming import Listing, as_id, id_of_file
 from orchestrator.corpus.lines import read_lines, read_whole_lines
 from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.sources import AUDIO_SUFFIXES, FileFinder, MissingFileError, listable
+from orchestrator.corpus.sources import (
+    AUDIO_SUFFIXES,
+    AmbiguousPathError,
+    FileFinder,
+    MissingFileError,
+    listable,
+)
 from orchestrator.corpus.table import kind_of
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
@@ -47,8 +53,10 @@ class _Layout(NamedTuple):
 
     def overflows(self, cells: list[str]) -> bool:
         """Empty cells at the end do no harm, unless a separator in the text may have pushed them there."""
+        if len(cells) <= len(self.names):
+            return False
         first_suspect = self.text + 1 if len(cells) > self.header_cells else len(self.names)
-        return len(cells) > len(self.names) and bool("".join(cells[first_suspect:]).strip())
+        return bool("".join(cells[first_suspect:]).strip())
 
     @property
     def has_quoting(self) -> bool:
@@ -58,6 +66,15 @@ class _Layout(NamedTuple):
 
 def read_delimited(path: Path, listing: Listing, problems: Problems) -> None:
     layout, finder = _find_layout(path, problems), _AudioFinder(path.parent)
+    utterances = finder.from_one_base(lambda: _read_rows(path, layout, finder, problems))
+    if layout.key is None:
+        listing.named_by_file += utterances
+    else:
+        listing.named += utterances
+        _warn_of_shared_files(path, utterances, problems)
+
+
+def _read_rows(path: Path, layout: _Layout, finder: FileFinder, problems: Problems) -> list[Utterance]:
     needed = max(layout.audio, layout.text, layout.speaker or 0, layout.key or 0) + 1
     utterances = []
     for number, cells in (_quoted_rows if layout.has_quoting else _plain_rows)(path, layout, problems):
@@ -66,7 +83,7 @@ def read_delimited(path: Path, listing: Listing, problems: Problems) -> None:
         try:
             if len(cells) < needed or layout.overflows(cells):
                 raise ValueError(_wrong_width(layout, len(cells)))
-            audio = listable(finder.require(cells[layout.audio].strip()))
+            audio = finder.require(cells[layout.audio].strip())
         except ValueError as error:
             # Lists that were joined with `cat` repeat their header.
             if not layout.header_line or _column_names(cells) != layout.names:
@@ -76,11 +93,7 @@ def read_delimited(path: Path, listing: Listing, problems: Problems) -> None:
         speaker = (layout.speaker is not None and as_id(cells[layout.speaker])) or key
         words = split_words(cells[layout.text])
         utterances.append(Utterance(key, speaker, words, audio, listed_in=path, line=number))
-    if layout.key is None:
-        listing.named_by_file += utterances
-    else:
-        listing.named += utterances
-        _warn_of_shared_files(path, utterances, problems)
+    return utterances
 
 
 def _warn_of_shared_files(path: Path, utterances: list[Utterance], problems: Problems) -> None:
@@ -189,29 +202,45 @@ def _quoted_rows(path: Path, layout: _Layout, problems: Problems) -> Iterator[tu
         taken.clear()
 
 
-class _AudioFinder:
-    """Finds a file by its path, or by its name alone in the list's folder and those just below it."""
+class _AudioFinder(FileFinder):
+    """Also finds a file without its suffix, or by its name alone in a folder just below the list's."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = os.path.realpath(folder)
-        self._finder = FileFinder([folder, *filter(Path.is_dir, [folder / "clips"]), Path()])
+        own = [folder, *filter(Path.is_dir, [folder / "clips"])]
+        super().__init__([*own, Path()], own)
+        self._folder, self._clips = os.path.realpath(folder), os.path.realpath(folder / "clips")
+        self._resolved: Callable[[str], str] = cache(os.path.realpath)
 
     def require(self, name: str) -> str:
-        if found := self._finder.find(name):
-            return found
+        if found := self.find(name):
+            return listable(found)
         if not name or "/" in name:
-            ends = () if name.lower().endswith(AUDIO_SUFFIXES) else AUDIO_SUFFIXES
-            paths = list(filter(None, (self._finder.find(name + end) for end in ends)))
-            return paths[0] if paths else self._finder.require(name)
+            return super().require(name)
+        raise MissingFileError(
+            f"there is no audio file {name} in {self._folder} or a folder just below. Correct the name."
+        )
+
+    def _search(self, name: str) -> dict[str, str]:
+        paths = self._search_exactly(name) or super()._search(name)
+        if not paths and name and "/" not in name:
+            return self._search_below(name)
+        if not paths and not name.lower().endswith(AUDIO_SUFFIXES):
+            for suffix in AUDIO_SUFFIXES:
+                for base, path in super()._search(name + suffix).items():
+                    paths.setdefault(base, path)
+        # `clips/a.wav` agrees with a row that has just `b.wav`.
+        if self._folder in paths and name.startswith(("clips/", "./clips/")):
+            paths.setdefault(self._clips, paths[self._folder])
+        return paths
+
+    def _search_below(self, name: str) -> dict[str, str]:
         stem = name.rpartition(".")[0] if name.lower().endswith(AUDIO_SUFFIXES) else name
         paths = [path for path in self._by_stem.get(stem, ()) if name == stem or path.endswith(name)]
         if len(paths) > 1:
-            raise ValueError(f"{name} may be {' or '.join(sorted(paths))}. Write the path of one of them.")
-        if not paths:
-            raise MissingFileError(
-                f"there is no audio file {name} in {self._folder} or a folder just below. Correct the name."
+            raise AmbiguousPathError(
+                f"{name} may be {' or '.join(sorted(paths))}. Write the path of one of them."
             )
-        return paths[0]
+        return {self._resolved(path.rpartition("/")[0]): path for path in paths}
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:

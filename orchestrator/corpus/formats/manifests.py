@@ -23,7 +23,16 @@ _DIGITS = 7
 
 
 def read_manifest(path: Path, listing: Listing, problems: Problems) -> None:
-    _for_each_entry(path, _Manifest(path, listing, problems).add, problems)
+    finder = FileFinder([path.parent, Path()], own=[path.parent])
+
+    def read() -> Listing:
+        found = Listing()
+        _for_each_entry(path, _Manifest(path, finder, found, problems).add, problems)
+        return found
+
+    found = finder.from_one_base(read)
+    listing.named += found.named
+    listing.named_by_file += found.named_by_file
 
 
 def _for_each_entry(path: Path, take: Callable[[_Entry, int], None], problems: Problems) -> None:
@@ -46,9 +55,8 @@ def _for_each_entry(path: Path, take: Callable[[_Entry, int], None], problems: P
 
 
 class _Manifest:
-    def __init__(self, path: Path, listing: Listing, problems: Problems) -> None:
-        self._path, self._listing, self._problems = path, listing, problems
-        self._finder = FileFinder([path.parent, Path()])
+    def __init__(self, path: Path, finder: FileFinder, listing: Listing, problems: Problems) -> None:
+        self._path, self._finder, self._listing, self._problems = path, finder, listing, problems
 
     def add(self, entry: _Entry, line: int) -> None:
         if "supervisions" in entry:
