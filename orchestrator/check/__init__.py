@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from orchestrator.check.dimensions import check_dimensions
 from orchestrator.check.overlap import check_overlap
+from orchestrator.check.pairing import check_mostly_empty, check_shared_audio
 from orchestrator.check.places import place_of
 from orchestrator.check.sound import check_lengths, measure_seconds
 from orchestrator.check.words import (
@@ -86,12 +87,26 @@ def check_inputs(
             sum(len(each.words) for each in utterances),
             len(left_out) if name == TRAIN else 0,
         )
+    _check_pairing(options, inputs, problems, scope.limits)
     if words:
         check_language_model(options, inputs, words, problems)
     if scope.heard:
         check_dimensions(inputs.sets, options, config, problems)
         check_overlap(inputs.sets, problems)
     return summaries
+
+
+def _check_pairing(options: Options, inputs: Inputs, problems: Problems, refuses: bool) -> None:
+    sets = dict(inputs.sets)
+    # A run has held its dev set out by now, and must judge the lists as `korch check` does.
+    if not options.dev and DEV in sets:
+        sets[TRAIN] = sets[TRAIN] + sets.pop(DEV)
+    for name, utterances in sets.items():
+        check_shared_audio(utterances, problems, refuses)
+        # Alignments train without words, and a test set of pure noise counts false alarms.
+        needs_words = not options.ali if name == TRAIN else name == DEV or inputs.vocabularies[name]
+        if refuses and needs_words:
+            check_mostly_empty(name, utterances, problems)
 
 
 def _match_words(inputs: Inputs, problems: Problems) -> Words | None:

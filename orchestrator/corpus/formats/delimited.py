@@ -71,7 +71,6 @@ def read_delimited(path: Path, listing: Listing, problems: Problems) -> None:
         listing.named_by_file += utterances
     else:
         listing.named += utterances
-        _warn_of_shared_files(path, utterances, problems)
 
 
 def _read_rows(path: Path, layout: _Layout, finder: FileFinder, problems: Problems) -> list[Utterance]:
@@ -94,18 +93,6 @@ def _read_rows(path: Path, layout: _Layout, finder: FileFinder, problems: Proble
         words = split_words(cells[layout.text])
         utterances.append(Utterance(key, speaker, words, audio, listed_in=path, line=number))
     return utterances
-
-
-def _warn_of_shared_files(path: Path, utterances: list[Utterance], problems: Problems) -> None:
-    """The rows of a long recording have their times in columns that are not read."""
-    firsts: dict[str | None, Utterance] = {}
-    for each in utterances:
-        if (first := firsts.setdefault(each.audio, each)).words != each.words:
-            problem = (
-                f"{each.id} has the audio of line {first.line}, with other words. A row is a whole file, "
-                "so give segments in a Kaldi directory or a manifest."
-            )
-            problems.warn("shared-file", path, each.line, problem)
 
 
 def _wrong_width(layout: _Layout, cells: int) -> str:

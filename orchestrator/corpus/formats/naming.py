@@ -65,5 +65,10 @@ def _without_duplicates(utterances: list[Utterance], problems: Problems) -> list
             continue
         place = f"line {first.line}" + (f" of {first.listed_in}" if first.listed_in != each.listed_in else "")
         problem = f"the id {each.id} is also on {place}. Remove or rename one."
+        if each.words != first.words and each.audio == first.audio:
+            problem = (
+                f"the id {each.id} is also on {place}, with the same file and other words. If the rows are "
+                "parts of a recording, give their times in a Kaldi directory or a manifest. Else correct it."
+            )
         problems.error("duplicate-id", each.listed_in or each.id, each.line, problem)
     return kept
