@@ -126,6 +126,9 @@ class Experiment:
     def decoding(self, name: str) -> Path:
         return self.root / f"decode_{name}"
 
+    def decoded_sets(self) -> list[str]:
+        return sorted(path.name.removeprefix("decode_") for path in self.root.glob("decode_*"))
+
     def posteriors(self, name: str) -> Path:
         return self.decoding(name) / "shards"
 

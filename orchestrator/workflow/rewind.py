@@ -3,27 +3,33 @@
 import itertools
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from orchestrator.console import say
 from orchestrator.evaluation.history import History
-from orchestrator.experiment import Experiment
+from orchestrator.experiment import DEV, Experiment
 from orchestrator.files import PARTIAL_SUFFIX, sync_directory
 from orchestrator.train.shelf import Shelf
 from orchestrator.workflow.stamps import Stamps
-from orchestrator.workflow.steps import Step
+from orchestrator.workflow.steps import COMBINE, Step, step_name
 from orchestrator.workflow.survey import Survey
+
+_DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
 
 
 def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> None:
     stamps = Stamps(experiment)
     outdated = [step.name for step in reversed(steps) if step.name in survey.pending]
-    products = [path for step in outdated for path in stamps.products(step)]
-    # A step that is no longer planned misses changes of the facts, so its stamp cannot stay.
+    # A step that is no longer planned misses changes of the facts, so it cannot count as done.
     unplanned = set(stamps.names()) - {step.name for step in steps}
-    stamps.remove([*outdated, *unplanned])
+    stamps.retire([*outdated, *unplanned])
     if survey.replaces_model:
         _set_model_aside(experiment)
-    for path in [*products, *experiment.root.rglob(f".*{PARTIAL_SUFFIX}")]:
+    _remove_products(experiment, outdated)
+    if COMBINE in survey.pending or step_name("hyp", DEV) in survey.pending:
+        _remove_dropped_results(experiment, steps)
+    for path in experiment.root.rglob(f".*{PARTIAL_SUFFIX}"):
         path.unlink(missing_ok=True)
     if survey.restart is not None:
         Shelf(experiment.models).rewind(survey.restart)
@@ -40,11 +46,52 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     stamps.write_facts(survey.facts)
 
 
-def _set_model_aside(experiment: Experiment) -> None:
-    shelf = Shelf(experiment.models)
-    folders = (experiment.previous / str(number) for number in itertools.count(1))
+def _remove_products(experiment: Experiment, names: Sequence[str]) -> None:
+    """Of retired steps. Damage cannot be told from a user's edit, so a file that has changed is kept."""
+    retired = Stamps(experiment, retired=True)
+    _set_files_aside(experiment, [path for name in names for path in retired.changed_products(name)])
+    for name in names:
+        for path in retired.products(name):
+            path.unlink(missing_ok=True)
+    retired.remove(names)
+
+
+def _remove_dropped_results(experiment: Experiment, steps: Sequence[Step]) -> None:
+    """Those of sets that are no longer decoded, which would pass for the new model's or the new search's."""
+    names = Stamps(experiment, retired=True).names()
+    _remove_products(experiment, [name for name in names if name.startswith(_DECODING_STEPS)])
+    decoded = {step.arguments["name"] for step in steps if step.action == "forward"}
+    for name in experiment.decoded_sets():
+        if name in decoded or not (posteriors := experiment.posteriors(name)).is_dir():
+            continue
+        if experiment.wer(name).exists():
+            # The first release kept no record of a set that was dropped.
+            _set_files_aside(experiment, [experiment.decoding(name)])
+        else:
+            with suppress(OSError):
+                posteriors.rmdir()
+                experiment.decoding(name).rmdir()
+
+
+def _set_files_aside(experiment: Experiment, paths: Sequence[Path]) -> None:
+    if not paths:
+        return
+    folder = _new_folder(experiment.previous / "files")
+    for path in paths:
+        (target := folder / path.relative_to(experiment.root)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+        say(f"{path} is in the way, and is kept as {target}")
+
+
+def _new_folder(parent: Path) -> Path:
+    folders = (parent / str(number) for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     folder.mkdir(parents=True)
+    return folder
+
+
+def _set_model_aside(experiment: Experiment) -> None:
+    shelf, folder = Shelf(experiment.models), _new_folder(experiment.previous)
     if experiment.config.exists():
         shutil.copy(experiment.config, folder)
     if experiment.kaldi_model.exists():

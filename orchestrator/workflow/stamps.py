@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from orchestrator.workflow.facts import Facts
 
 FORMAT_VERSION = 1
 
-_SUFFIX = ".done"
+_SUFFIX, _RETIRED_SUFFIX = ".done", ".retired"
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,17 @@ class Stamp:
 
 
 class Stamps:
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, *, retired: bool = False) -> None:
+        """A `retired` stamp no longer counts its step as done. It only tells which files korch wrote."""
         self._experiment, self._root = experiment, experiment.root
         self.directory = experiment.stamps
+        self._suffix = _RETIRED_SUFFIX if retired else _SUFFIX
 
     def path(self, step: str) -> Path:
-        return self.directory / f"{step}{_SUFFIX}"
+        return self.directory / f"{step}{self._suffix}"
 
     def names(self) -> list[str]:
-        return [path.name.removesuffix(_SUFFIX) for path in self.directory.glob(f"*{_SUFFIX}")]
+        return [path.name.removesuffix(self._suffix) for path in self.directory.glob(f"*{self._suffix}")]
 
     def read(self, step: str) -> Stamp | None:
         try:
@@ -55,6 +58,23 @@ class Stamps:
     def products(self, step: str) -> list[Path]:
         stamp = self.read(step)
         return [self._root / name for name in stamp.products] if stamp else []
+
+    def changed_products(self, step: str) -> list[Path]:
+        """Those that are there, but no longer as the step wrote them."""
+        stamp = self.read(step)
+        return [
+            path
+            for name, written in (stamp.products if stamp else {}).items()
+            if (path := self._root / name).exists()
+            and identity(path.stat()) != written["identity"]
+            and digest_file(path) != written["digest"]
+        ]
+
+    def retire(self, steps: Iterable[str]) -> None:
+        for step in steps:
+            with suppress(FileNotFoundError):
+                self.path(step).replace(self.directory / f"{step}{_RETIRED_SUFFIX}")
+        sync_directory(self.directory)
 
     def remove(self, steps: Iterable[str]) -> None:
         for step in steps:

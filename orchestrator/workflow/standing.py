@@ -70,7 +70,7 @@ def find_standing(experiment: Experiment, *, ended: bool = False) -> Standing:
         _read_options(experiment),
         [step["arguments"]["name"] for step in steps if step["action"] == "score"]
         if steps
-        else _sets(experiment),
+        else experiment.decoded_sets(),
         max(1, sum(step["action"] == "train_block" for step in steps)),
         bool(plan.get("enrolment")),
         orders.Orders.path(experiment).stat().st_mtime if plan else 0.0,
@@ -108,10 +108,6 @@ def _first_open_stage(experiment: Experiment, steps: list[dict[str, Any]]) -> st
         and (step["name"] != GRAPH or LAST_BLOCK in done)
     }
     return next((stage for stage in STAGES if stage in open_stages), None)
-
-
-def _sets(experiment: Experiment) -> list[str]:
-    return sorted(path.name.removeprefix("decode_") for path in experiment.root.glob("decode_*"))
 
 
 def _read_options(experiment: Experiment) -> dict[str, Any]:
