@@ -1,10 +1,16 @@
 """Where each file of an experiment lives."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 TRAIN = "train"
 DEV = "dev"
+
+_LOG = re.compile(
+    r"(?:check|nnet_init|evaluator|combine|compute_prob_valid\.final"
+    r"|(?:train\.[0-9]+|evaluate|merge|combine|forward\..+)\.[0-9]+)\.log|evaluator\.jsonl"
+)
 
 
 @dataclass(frozen=True)
@@ -13,9 +19,13 @@ class Experiment:
     lender: Path | None = None
     """The experiment that `egs_dir` names. It holds the egs, and the train and dev features."""
 
+    def folders(self) -> list[Path]:
+        """Those of the stages' results."""
+        fixed = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
+        return [*fixed, *map(self.decoding, self.decoded_sets())]
+
     def occupied(self) -> list[Path]:
         """What is already there, of the files and folders that a run writes or removes."""
-        folders = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
         files = (
             self.config,
             self.final,
@@ -27,9 +37,10 @@ class Experiment:
             self.schedule,
             self.guesses,
             self.report,
+            self.environment,
         )
-        paths = [*folders, *files, *self.logs.glob("train.*.log"), *self.root.glob("decode_*")]
-        return [path for path in paths if path.exists()]
+        logs = (path for path in self.logs.glob("*") if _LOG.fullmatch(path.name))
+        return [path for path in (*self.folders(), *files, *logs) if path.exists()]
 
     @property
     def config(self) -> Path:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ import xxhash
 from orchestrator.errors import DamagedFileError, KorchError
 
 PARTIAL_SUFFIX = ".partial"
+
+_PARTIAL_NAME = re.compile(rf"\..+\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
 
 
 @contextmanager
@@ -35,6 +38,11 @@ def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_partial(path: Path) -> bool:
+    """Whether `atomic_writer` has made the file."""
+    return bool(_PARTIAL_NAME.fullmatch(path.name)) and path.is_file()
 
 
 def sync_file(path: Path) -> None:

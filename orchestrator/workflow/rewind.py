@@ -1,6 +1,7 @@
 """Takes an experiment back to what a survey lets stand. A crash at any point leaves a sound state."""
 
 import itertools
+import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,13 +10,14 @@ from pathlib import Path
 from orchestrator.console import say
 from orchestrator.evaluation.history import History
 from orchestrator.experiment import DEV, Experiment
-from orchestrator.files import PARTIAL_SUFFIX, sync_directory
+from orchestrator.files import PARTIAL_SUFFIX, is_partial, sync_directory
 from orchestrator.train.shelf import Shelf
 from orchestrator.workflow.stamps import Stamps
 from orchestrator.workflow.steps import COMBINE, Step, step_name
 from orchestrator.workflow.survey import Survey
 
 _DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
+_LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
 
 
 def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> None:
@@ -29,18 +31,14 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     _remove_products(experiment, outdated)
     if COMBINE in survey.pending or step_name("hyp", DEV) in survey.pending:
         _remove_dropped_results(experiment, steps)
-    for path in experiment.root.rglob(f".*{PARTIAL_SUFFIX}"):
+    for path in _partial_files(experiment):
         path.unlink(missing_ok=True)
     if survey.restart is not None:
         Shelf(experiment.models).rewind(survey.restart)
         History(experiment).rewind(survey.restart)
     if survey.restart == 0:
-        for path in [
-            experiment.jobs,
-            experiment.iterations,
-            *experiment.logs.glob("train.*.log"),
-            *experiment.logs.glob("evaluate.*.log"),
-        ]:
+        logs = (path for path in experiment.logs.glob("*.log") if _LOG_OF_TRAINING.fullmatch(path.name))
+        for path in [experiment.jobs, experiment.iterations, *logs]:
             path.unlink(missing_ok=True)
     # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
     stamps.write_facts(survey.facts)
@@ -71,6 +69,14 @@ def _remove_dropped_results(experiment: Experiment, steps: Sequence[Step]) -> No
             with suppress(OSError):
                 posteriors.rmdir()
                 experiment.decoding(name).rmdir()
+
+
+def _partial_files(experiment: Experiment) -> list[Path]:
+    """What a crash has left half written. Other folders may hold other experiments, with live runs."""
+    pattern = f".*{PARTIAL_SUFFIX}"
+    folders = [*experiment.folders(), experiment.stamps, experiment.logs]
+    found = [*experiment.root.glob(pattern), *(path for folder in folders for path in folder.rglob(pattern))]
+    return list(filter(is_partial, found))
 
 
 def _set_files_aside(experiment: Experiment, paths: Sequence[Path]) -> None:

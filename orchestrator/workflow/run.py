@@ -24,6 +24,7 @@ from orchestrator.workflow.facts import INIT_MODEL, READING, gather_facts
 from orchestrator.workflow.fitting import fit_options
 from orchestrator.workflow.lending import check_fit, locate
 from orchestrator.workflow.orders import Orders, clear_failures
+from orchestrator.workflow.own_files import OwnFiles
 from orchestrator.workflow.position import position
 from orchestrator.workflow.provenance import write_provenance
 from orchestrator.workflow.reading import READING_VERSION, reads_verbatim, tell_warnings
@@ -113,6 +114,11 @@ class Run:
         borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
             check_fit(self.experiment.lender, facts, self._digests)
+        options = self.options
+        estimates_lm = not (options.ali or self.inputs.lm or options.search == "greedy")
+        self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
+        given = self.inputs.lm, options.lexicon, options.alphabet, options.feature_config, options.init_model
+        self._own_files.check(survey.pending, filter(None, given))
         for line in survey.explain(self.steps):
             say(line)
         return survey
@@ -131,6 +137,7 @@ class Run:
         self._check_space(survey)
         if self.fit.fresh:
             say(f"defaults {self.fit.describe()}")
+        self._own_files.claim()
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
         spelling = self.inputs.spelling

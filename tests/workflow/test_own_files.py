@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.errors import KorchError
 from tests.workflow.project import Project
 
 QUICK = {"num_epochs": 1, "lm": None, "lm_weights": "1", "test": "data/test,data/extra"}
@@ -66,3 +67,91 @@ def test_a_dropped_set_can_come_back(run):
     run(test="data/test", stage="data")
     run("report")
     assert (EXP / "decode_extra/wer").read_text() == wer and not (EXP / "previous/files").exists()
+
+
+def contents(folder=EXP):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_refused(run, message, **options):
+    before = contents()
+    with pytest.raises(KorchError, match=message):
+        run(**options)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_result_that_is_given_as_input_is_not_replaced(run, edited):
+    lm = EXP / "graph/lm.arpa"
+    if edited:
+        shutil.copy("data/lm.arpa", lm)
+    assert_refused(run, "lm.arpa is a result of this experiment.* Copy it out", lm=lm.absolute())
+
+
+def test_an_edited_result_is_kept_and_made_again(run):
+    lm = EXP / "graph/lm.arpa"
+    estimated = lm.read_text()
+    write(lm)
+    run("decode")
+    assert lm.read_text() == estimated
+    assert contents(EXP / "previous") == {EXP / "previous/files/1/graph/lm.arpa": b"mine\n"}
+
+
+def test_a_file_where_korch_no_longer_writes_is_the_users(run):
+    run(lm="data/lm.arpa")
+    lm = shutil.copy("data/lm.arpa", EXP / "graph/lm.arpa")
+    run("decode", lm=lm)
+    assert_refused(run, "no record of writing .*graph/lm.arpa")
+
+
+@pytest.mark.parametrize("has_claims", [True, False], ids=["today's", "first release's"])
+@pytest.mark.parametrize("name", ["data/eval/text", "features/eval/feats.scp", "decode_eval/wer"])
+def test_a_new_set_does_not_take_over_the_users_folders(run, name, has_claims):
+    if not has_claims:
+        (EXP / "stamps/places.json").unlink()
+    shutil.copytree("data/test", "data/eval")
+    mine = write(EXP / name)
+    assert_refused(run, f"no record of writing {mine.parent},", test="data/eval")
+    mine.unlink()
+    assert "data.all" in run(test="data/eval")
+
+
+@pytest.mark.parametrize(
+    "name", ["train/999.safetensors", "best.safetensors", "data/test/feats.scp", "data/dev/split/0/notes"]
+)
+def test_the_users_files_among_korchs_stop_a_run_that_would_remove_them(run, name):
+    (EXP / name).unlink(missing_ok=True)
+    write(EXP / name)
+    assert_refused(run, f"no record of writing {EXP / name},", stage="data")
+
+
+def test_starting_over_removes_only_korchs_logs_and_partial_files(run):
+    names = ["log/train.mine.log", "log/evaluate.mine.log", ".notes.partial", "train/.notes.partial"]
+    names += ["train/mine.safetensors", "other/train/.1.safetensors.0123abcd.partial"]
+    mine = [write(EXP / name) for name in names]
+    names = ["log/train.0.1.log", "log/evaluate.2.log", "train/.1.safetensors.0123abcd.partial"]
+    korchs = [write(EXP / name) for name in names]
+    run(stage="data")
+    assert all(map(Path.exists, mine)) and not any(map(Path.exists, korchs))
+
+
+@pytest.mark.parametrize("has_claims", [True, False], ids=["today's", "first release's"])
+def test_what_a_crashed_step_wrote_is_korchs(run, has_claims):
+    for stamp in EXP.glob("stamps/*.done"):
+        stamp.unlink()
+    if not has_claims:
+        (EXP / "stamps/places.json").unlink()
+    assert "data.all" in run()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["environment.json"], ["log/check.log"], ["environment.json", "stamps/penny-black.jpg"]],
+    ids=str,
+)
+def test_a_folder_that_is_no_experiment_yet_loses_nothing(run, names):
+    for name in names:
+        write(Path("mine", name))
+    with pytest.raises(KorchError, match=f"mine/{names[0]}"):
+        run(exp="mine")
+    assert contents(Path("mine")) == {Path("mine", name): b"mine\n" for name in names}
