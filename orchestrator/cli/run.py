@@ -7,10 +7,11 @@ from orchestrator.slots.runpl import parse_arguments
 USAGE = r"""usage: korch run [OPTION...] [JOB=1:N] LOG COMMAND...
 
 Runs COMMAND in bash once for each job, with JOB replaced by the job's number and the output in LOG.
-In a Kaldi recipe:  --cmd "korch run --gpu 1"
+In a Kaldi recipe:  --cmd "korch run"
+Kaldi's nnet3 scripts add --gpu 1 to the jobs that need a GPU; for nnet2's, give --parallel-opts "--gpu 1".
 
   --gpu N, -l gpu=N         lock N GPUs for each job, and name them in its CUDA_VISIBLE_DEVICES
-  --jobs-per-gpu N          let up to N jobs share a GPU (default 1)
+  --jobs-per-gpu N          let up to N jobs share a GPU (default 1); it does nothing to jobs without one
   --max-jobs-run N, -tc N   run at most N jobs at once (default: what the GPUs, or else the cores, allow)
   --pick WHICH              all (default); incomplete: skip jobs whose logs show an end;
                             failed: skip only those that succeeded

@@ -55,8 +55,6 @@ def parse_arguments(arguments: Sequence[str]) -> JobArray:
         raise KorchError(
             f"all {len(array.numbers)} jobs would write to {array.log}. Put {array.variable} in its name."
         )
-    if array.jobs_per_gpu > 1 and not array.gpus:
-        raise KorchError("--jobs-per-gpu is for jobs that have a GPU. Add --gpu 1.")
     return array
 
 

@@ -41,7 +41,6 @@ def test_options_may_stand_on_both_sides_of_the_range():
         ("--gpus 1 log true", "write --gpu 1"),
         ("-tc 0 log true", "-tc needs a whole number of 1 or more"),
         ("--pick some log true", "--pick is one of"),
-        ("--jobs-per-gpu 2 log true", "Add --gpu 1"),
         ("-pe smp", "-pe needs a value"),
     ],
 )

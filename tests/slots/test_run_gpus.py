@@ -77,6 +77,15 @@ def test_three_jobs_on_each_of_four_cards_and_never_more(host):
     assert most_at_once(rows) == dict.fromkeys(box.gpus.uuids, 3)
 
 
+def test_one_cmd_serves_a_kaldi_scripts_cpu_jobs_and_gpu_jobs(host):
+    """The script puts `--gpu 1` after the user's `--cmd`, and only for the jobs that train."""
+    box, cmd = host(1), ["--jobs-per-gpu", "3"]
+    box.finish("run", *cmd, "--mem", "4G", "cpu.log", "echo", "cards=$CUDA_VISIBLE_DEVICES", ">", "cards")
+    assert box.gpus.uuids[0] not in (box.folder / "cards").read_text()
+    rows = visits(box, *cmd, "--gpu", "1", jobs=4, together=3)
+    assert most_at_once(rows) == {box.gpus.uuids[0]: 3}
+
+
 def test_jobs_spread_before_they_stack(host):
     box = host(4)
     rows = visits(box, "-l", "ram_free=2G,gpu=1", "--jobs-per-gpu", "3", jobs=4, together=4)
