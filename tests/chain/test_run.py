@@ -17,6 +17,7 @@ from orchestrator.errors import KorchError
 from orchestrator.inference import Transcriber, export_model
 from orchestrator.recipe import resolve_options
 from orchestrator.slots.cpus import usable_cores
+from orchestrator.train.checkpoint import read_model
 from orchestrator.workflow.forecast import Forecast
 from orchestrator.workflow.run import Run
 from tests.chain.test_tdnnf import unevenness
@@ -73,7 +74,8 @@ def test_what_a_change_redoes(chain, tmp_path, monkeypatch):
 def test_a_plan_measures_steps_on_the_real_graphs(chain):
     with chdir(chain.directory), mock.patch("orchestrator.workflow.forecast.open_pool", lambda *_: OwnPool()):
         cost = Forecast(resolve_options(chain.options), 1, 0).measure()
-    assert cost.model_bytes == pytest.approx((chain.exp / "train/0.safetensors").stat().st_size, rel=0.03)
+    stored = read_model(chain.exp / "train/0.safetensors").tensors
+    assert cost.model_bytes == sum(tensor.nbytes for tensor in stored.values())
 
 
 def test_it_learns_from_characters_and_its_export_transcribes(tmp_path):
