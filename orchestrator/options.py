@@ -482,6 +482,8 @@ def _expectation(fault: ErrorDetails) -> str:
         return "a path"
     if fault["type"] == "string_pattern_mismatch":
         return "a word and its phones"
+    if fault["type"] in ("bool_parsing", "bool_type"):
+        return "true or false"
     if fault["type"] == "too_short":
         return "one value or more"
     if fault["type"] == "value_error":

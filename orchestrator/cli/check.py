@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 USAGE = """usage: korch check DATA [NAME=VALUE...] [--configfile FILE] [--lists-only] [--all] [--json]
 
-Reads a corpus as training would, counts it, and reports every problem. It changes nothing.
+Reads a corpus as training would, counts it, and reports its problems. It changes nothing.
 The status is 1 if there is an error, which would stop a run.
 
   DATA           a Kaldi data directory, a CSV, TSV or id|text list, a manifest or a part of LibriSpeech
@@ -24,7 +24,8 @@ The status is 1 if there is an error, which would stop a run.
   --all          print every problem, not only a few of each kind
   --json         print for programs, with every problem
 
-example:  korch check train.csv test=test.csv alphabet=alphabet.txt lm=lm.arpa"""
+examples: korch check train.csv test=test.csv alphabet=alphabet.txt lm=lm.arpa
+          korch check recipe=mini_librispeech corpus=DIR"""
 
 _SWITCHES = ("--json", "--lists-only", "--all", "--config")
 _SHOWN_OF_A_KIND = 3

@@ -10,7 +10,7 @@ from orchestrator.errors import KorchError, explain
 # Each is a module of this package, with `main(arguments: list[str]) -> int`.
 COMMANDS = {
     "init": "make a working directory with the Snakefile, conf/ and recipes/",
-    "check": "read a corpus, count it, and report every problem",
+    "check": "read a corpus, count it, and report its problems",
     "plan": "show the schedule, disk, memory and time of a run, with advice",
     "nnet2": "take the place of Kaldi's train_multisplice_accel2.sh",
     "status": "show how far a run is, where its time goes, and what to change",

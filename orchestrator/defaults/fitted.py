@@ -20,7 +20,7 @@ def fitted_defaults(hours: float, utterances: int) -> dict[str, Any]:
     return {
         # A few minutes of speech need many passes to make enough steps.
         "num_epochs": round(max(3, 15 * hours**-0.15, min(4 / hours, 100))),
-        # As long as leaves about 130 iterations, up to a second or two of a GPU.
+        # That makes about 130 iterations, until a job would take a GPU a second or two.
         "samples_per_iter": round(_two_digits(_within(20_000, 25_000 * hours**0.85, 4_000_000))),
         "num_jobs_initial": math.ceil(jobs / 4),
         "num_jobs_final": jobs,

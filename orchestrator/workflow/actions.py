@@ -54,6 +54,13 @@ class Actions:
                 start, end = (len(utterances) * bound // shards[name] for bound in (shard, shard + 1))
                 written += write_data_dir(self._experiment.data_shard(name, shard), utterances[start:end])
         say("utterances: " + ", ".join(f"{len(utterances):,} {name}" for name, utterances in sets.items()))
+        if spelling := self._orders.spelling:
+            units = (
+                f"the phones of {spelling.path}" if spelling.path else "characters, as there is no lexicon"
+            )
+            say(f"the units are {units}")
+        if self._orders.lm:
+            say(f"the language model is {self._orders.lm}")
         if sets[TRAIN][0].features and self._options.speeds != [1]:
             say("the training data has a feats.scp, which is used as it is, without speed perturbation")
         return written
@@ -75,7 +82,7 @@ class Actions:
         write_guesses(experiment.guesses, entries := words.gaps.entries(guesses))
         say(
             f"{experiment.guesses} pronounces the words that the lexicon lacks: "
-            f"{len(entries):,}, with {len(entries.keys() & train):,} of the training text"
+            f"{len(entries):,} in all, of which {len(entries.keys() & train):,} are trained on"
         )
         return [experiment.guesses]
 

@@ -22,16 +22,18 @@ DOWNLOAD = PublishedFiles(
 _TRAIN, _DEV, _TEST = "train-clean-5", "dev-tune", "dev-clean-2"
 _LEXICONS = "cmudict.dict", "librispeech-lexicon.txt"
 _MODELS = "lm.arpa.gz", "3-gram.pruned.3e-7.arpa.gz"
-_FIX = "Unpack both parts of www.openslr.org/31 there, or leave corpus= out to download them."
+_FIX = "Give the folder that holds both parts of www.openslr.org/31, or leave corpus= out to download them."
 
 
 def prepare(corpus: Path | None) -> Corpus:
     if corpus is None:
         raise KorchError("the mini_librispeech recipe needs its corpus. Give corpus=DIR.")
 
+    # The archives unpack into a folder of this name, which may be the one that is given.
+    folders = corpus, corpus.parent if corpus.name == "LibriSpeech" else corpus / "LibriSpeech"
+
     def find(*names: str) -> Path | None:
-        # The archives unpack into a folder of this name.
-        paths = (folder / name for name in names for folder in (corpus, corpus / "LibriSpeech"))
+        paths = (folder / name for name in names for folder in folders)
         return next(filter(Path.exists, paths), None)
 
     train, dev, test = map(find, (_TRAIN, _DEV, _TEST))

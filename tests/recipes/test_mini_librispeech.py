@@ -54,6 +54,7 @@ def test_it_uses_what_the_folder_has_unless_the_user_gives_another():
     assert sizes(whole) == {"train": 10, "dev": 3, "dev-clean-2": 2}
     assert (whole.lm, whole.spelling.path) == (Path("corpus/lm.arpa.gz"), "corpus/cmudict.dict")
     assert whole.spelling.unstressed
+    assert read(corpus="corpus/LibriSpeech").spelling.path == "corpus/cmudict.dict"
     own = read(corpus="corpus", lm="my.arpa", lexicon="my.txt")
     assert (own.lm, own.spelling.path) == (Path("my.arpa"), "my.txt")
 
