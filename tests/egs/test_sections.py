@@ -77,6 +77,8 @@ def test_an_epoch_in_sections_has_each_aligned_frame_once(kaldi_project, low_lim
 def test_a_job_takes_no_more_memory_in_a_corpus_ten_times_as_large(finished, monkeypatch):
     monkeypatch.setattr(sections, "MOST_EXAMPLES", 480)
     monkeypatch.setattr(columns, "BLOCK_BYTES", 4096)
+    # How far the reader has got by the time of the peak is a matter of chance.
+    monkeypatch.setattr("orchestrator.train.examples.read_ahead", lambda *_: ())
     egs, directory = read_egs(finished.exp / "egs", "train"), finished.exp / "features/train"
 
     def peak(copies):

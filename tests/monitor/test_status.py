@@ -219,7 +219,7 @@ def test_the_verdict_is_about_the_latest_run(tmp_path, status):
         )
         return status(experiment.root)["verdict"]
 
-    assert re.match(r"Healthy: slots compute \d+% of the time since iteration 15\.", verdict(15))
+    assert re.match(r"Healthy: the GPUs compute \d+% of the time since iteration 15\.", verdict(15))
     assert re.match(r"Slots wait for input \d+% of the time:", verdict(19))  # one iteration shows too little
 
 
@@ -227,7 +227,7 @@ def test_a_checkpoint_that_is_ahead_of_its_record_makes_no_run_an_estimate(tmp_p
     experiment = fabricate(tmp_path, slots=1, pieces=35)
     write_records(experiment.iterations, list(read_records(experiment.iterations))[:-1])
     found = look_at(tmp_path)
-    assert len(found.accounts) == 20 and found.verdict.text.startswith("Healthy: slots compute")
+    assert len(found.accounts) == 20 and found.verdict.text.startswith("Healthy: the GPUs compute")
 
 
 def test_time_is_left_while_an_earlier_stage_is_redone_in_the_midst_of_training(tmp_path):
