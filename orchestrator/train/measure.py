@@ -32,8 +32,9 @@ _STEPS_IN_A_ROUND = 4
 _FEWEST_ROUNDS = 5
 _SECONDS = 2.0
 _FRAMES_PER_PHONE = 10
-# Memory goes by the largest minibatch, which has more padding and longer utterances than the usual one.
-_LARGEST_MINIBATCH = 1.35
+# Memory goes by the largest minibatch, with its padding and long utterances, and by the heap's holes between
+# arrays of varying size. On Mini LibriSpeech that comes to about so many usual minibatches.
+_LARGEST_MINIBATCH = 1.7
 # A worker maps its two outboxes, and the two means that the loop alternates between.
 _SHARED_MODELS = 4
 
