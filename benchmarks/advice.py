@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.slot_time import digits, once_started
+from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.verdict import Verdict
-from orchestrator.workflow.standing import look_at
 from tests.monitor import paced_run
 from tests.slots.standin import Card, StandIn
 from tests.workflow.project import Project, cleaning_up

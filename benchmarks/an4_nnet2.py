@@ -12,12 +12,12 @@ import numpy as np
 from benchmarks.harness import kaldi_environment, shared_data
 from orchestrator.cli.flags import as_flags
 from orchestrator.corpus.table import read_table
+from orchestrator.experiment.model_file import read_model
 from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.objectives.nnet2.export import preconditioning_of
+from orchestrator.objectives.nnet2.weights import reordered
 from orchestrator.options import Options
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.export import preconditioning_of
-from orchestrator.train.models.pnorm_weights import reordered
 from tests.kaldi.archives import read_matrices
 
 ALI = "exp/tri3_ali"

@@ -28,17 +28,17 @@ from unittest import mock
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.measure import measure
+from orchestrator.base.records import read_records
 from orchestrator.evaluation.budget import Budget
-from orchestrator.evaluation.history import History, with_wer
-from orchestrator.experiment import Experiment
-from orchestrator.records import read_records
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.history import History, with_wer
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import Experiment
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.slots.timesheet import SLOT_WAIT
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.shelf import Shelf
-from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.orders import Orders
-from orchestrator.workflow.steps import LAST_BLOCK
+from orchestrator.stages.actions import Actions
+from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.steps import LAST_BLOCK
 
 ROOT = Path(__file__).parent.parent
 SLOTS = 2
@@ -56,8 +56,8 @@ class Training:
         """For each turn, whether the evaluator did."""
         self._worker: SpareWorker | None = None
         self._used = 0.0
-        Shelf(self.experiment.models).rewind(0)
-        orders = Orders.read(self.experiment)
+        Checkpoints(self.experiment.models).rewind(0)
+        orders = RunPlan.read(self.experiment)
         options = orders.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
         self._actions = Actions(replace(orders, options=options), LAST_BLOCK, SLOTS)
 
@@ -83,8 +83,8 @@ class Training:
         self._signal(signal.SIGCONT)
 
     def checksum(self) -> str:
-        shelf = Shelf(self.experiment.models)
-        return read_model(shelf.model(shelf.kept()[-1])).checksum
+        checkpoints = Checkpoints(self.experiment.models)
+        return read_model(checkpoints.model(checkpoints.kept()[-1])).checksum
 
     def _begin_turn(self) -> None:
         self.turn.acquire()
@@ -107,7 +107,7 @@ def take_turns(scratch: Path, options: list[str]) -> tuple[Training, Training]:
     measure(
         ["snakemake", "--cores", SLOTS, "--config", f"exp={first}", "exit_stage=1", *options], ROOT, SLOTS
     )
-    every = Orders.read(Experiment(first)).options.wer_every
+    every = RunPlan.read(Experiment(first)).options.wer_every
     curve, plain = (Training(shutil.copytree(first, scratch / str(k)), k, line) for k in (every, 0))
     line.append(plain)
     with (

@@ -18,14 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Comparison, alternate, run_benchmark, shared_data
 from benchmarks.made_up import made_up_graphs, made_up_job
-from orchestrator.chain.graphs import GraphMaker
+from orchestrator.objectives.lfmmi.graphs import GraphMaker
+from orchestrator.objectives.lfmmi.loss import lfmmi
 from orchestrator.options import Options
-from orchestrator.recipe import read_inputs, resolve_options
+from orchestrator.recipe.resolve import read_inputs, resolve_options
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.cpu import tune_for_cpu
-from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.lane import Lane
-from orchestrator.train.objectives.lfmmi import lfmmi
 from orchestrator.train.step import run_steps
 
 AN4_FRAMES, AN4_WORDS = 267, range(4, 8)

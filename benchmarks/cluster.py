@@ -32,7 +32,9 @@ SUBMITTED_ITERATIONS = 3
 # Each is a new process, as each of Kaldi's is.
 ONE_JOB = """import json, sys
 from orchestrator.slots.worker import JobContext
-from orchestrator.train import device, job, lane
+from orchestrator.runtime import device
+from orchestrator.train import job
+from orchestrator.runtime import cache as lane
 job.train(lane.Lane(device.Device("cpu")), json.loads(sys.argv[1]), JobContext())"""
 
 

@@ -17,18 +17,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.harness import Comparison, Lacking, alternate, run_benchmark, shared_data
 from benchmarks.measure import frames_per_second
-from orchestrator.experiment import TRAIN, Experiment
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.optimizers.build import build_optimizer
 from orchestrator.options import Options
-from orchestrator.recipe import read_config
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.cpu import tune_for_cpu
-from orchestrator.train.device import DTYPES, Device
+from orchestrator.recipe.resolve import read_config
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.train.examples import open_examples
-from orchestrator.train.lane import Lane
-from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.plan import plan_training
 from orchestrator.train.settings import job_settings
-from orchestrator.train.shelf import Shelf
 from orchestrator.train.stepper import Stepper
 from tests.workflow.project import ROOT, Project, cleaning_up
 
@@ -46,7 +46,7 @@ def train_rank(rank: int, exp: Path, meeting: Path, results: multiprocessing.Sim
         "egs": str(experiment.egs),
         "features": str(experiment.features(TRAIN)),
     }
-    network, description = lane.trained_network(str(Shelf(experiment.models).model(0)))
+    network, description = lane.trained_network(str(Checkpoints(experiment.models).model(0)))
     parallel = DistributedDataParallel(
         network.train(), forward_sync_buffers=False, gradient_as_bucket_view=True
     )
@@ -85,7 +85,7 @@ def with_ddp(project: Project) -> tuple[float, float]:
 
 def with_korch(project: Project) -> tuple[float, float]:
     project.run("train", stage="train", cores=SLOTS)
-    records, model = project.records(), Shelf(project.exp / "train").model(0)
+    records, model = project.records(), Checkpoints(project.exp / "train").model(0)
     checkpoint_bytes = sum(tensor.nbytes for tensor in read_model(model).tensors.values())
     frames = statistics.fmean(record["frames"] for record in records)
     return frames_per_second(records), 2 * checkpoint_bytes / frames

@@ -18,12 +18,12 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from benchmarks.harness import Comparison, alternate, kaldi_environment, run_benchmark, shared_data
 from benchmarks.measure import cpu_seconds, measure
+from orchestrator.base.heap import keep_freed_memory
 from orchestrator.corpus.audio import estimate_seconds
 from orchestrator.corpus.table import read_table
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.features.config import read_feature_config
 from orchestrator.features.extract import write_shard
-from orchestrator.heap import keep_freed_memory
 
 
 def compare(scratch: Path, repeats: int, dither: float) -> Comparison:

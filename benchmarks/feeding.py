@@ -28,22 +28,22 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.base.heap import keep_freed_memory
 from orchestrator.corpus.table import read_table
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.egs.chain import write_chain_egs
 from orchestrator.egs.index import write_egs, write_index
-from orchestrator.experiment import TRAIN
+from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.given import index_given, write_given
 from orchestrator.features.store import FeatureSet, gather
-from orchestrator.heap import keep_freed_memory
+from orchestrator.objectives.lfmmi.egs import write_chain_egs
 from orchestrator.options import Options
-from orchestrator.train.device import Device
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
 from orchestrator.train.examples import open_examples
-from orchestrator.train.lane import Lane
 from orchestrator.train.settings import job_settings
+from orchestrator.units.lexicon import Lexicon
 
 UTTERANCES, PIECES, MINIBATCH = 512, 4, 16
 # As in LibriSpeech.

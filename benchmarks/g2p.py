@@ -11,8 +11,8 @@ import zlib
 import kaldialign
 
 from benchmarks.harness import Comparison, run_benchmark, shared_data
-from orchestrator.corpus.lexicon import Lexicon, read_lexicon
 from orchestrator.units.guesses import Guesser
+from orchestrator.units.lexicon import Lexicon, read_lexicon
 
 
 def error_rates(taught: Lexicon, held_out: Lexicon) -> tuple[float, float]:

@@ -24,20 +24,20 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.harness import Comparison, run_benchmark
-from orchestrator.experiment import Experiment
-from orchestrator.heap import keep_freed_memory
-from orchestrator.monitor.accounts import Accountant
+from orchestrator.base.heap import keep_freed_memory
+from orchestrator.base.records import read_records
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import Accountant
 from orchestrator.monitor.usage import Usage
 from orchestrator.options import Options
-from orchestrator.records import read_records
-from orchestrator.schedule import Iteration
 from orchestrator.slots.local import POLL_SECONDS, LocalSlots
 from orchestrator.slots.pool import Pool, SlotRequest
 from orchestrator.slots.timesheet import Timesheet
-from orchestrator.train.checkpoint import read_model
 from orchestrator.train.loop import Trainer
 from orchestrator.train.plan import TrainingPlan
-from orchestrator.train.shelf import Shelf
+from orchestrator.train.schedule import Iteration
 
 # Jobs, the seconds of each, slots, and the share to reach.
 CASES = [(18, 1.0, 2, 0.95), (8, 4.0, 8, 0.85)]
@@ -91,10 +91,10 @@ def one_card() -> Iterator[str]:
         source.close()
 
 
-def check_mean(shelf: Shelf, schedule: list[Iteration]) -> None:
-    done = shelf.kept()[-1]
+def check_mean(checkpoints: Checkpoints, schedule: list[Iteration]) -> None:
+    done = checkpoints.kept()[-1]
     moved = sum(fmean(change(row.first_piece + job) for job in range(row.jobs)) for row in schedule[:done])
-    first, last = (read_model(shelf.model(iteration)).tensors for iteration in (0, done))
+    first, last = (read_model(checkpoints.model(iteration)).tensors for iteration in (0, done))
     for name, tensor in first.items():
         tensor.reshape(-1)[::STRIDE] += moved
         if not np.allclose(last[name], tensor, rtol=1e-4, atol=1e-5):
@@ -121,10 +121,10 @@ def train(
             trainer = Trainer(experiment, options, plan, pool, timer, Accountant(experiment, sheet))
             trainer.train(len(schedule), timer.report)
             last_checkpoint = time.perf_counter() - timer.ends[-1]
-        shelf = Shelf(experiment.models)
-        check_mean(shelf, schedule)
+        checkpoints = Checkpoints(experiment.models)
+        check_mean(checkpoints, schedule)
         usage = Usage(list(read_records(experiment.iterations))[-iterations:])
-        megabytes = shelf.model(0).stat().st_size / 1e6
+        megabytes = checkpoints.model(0).stat().st_size / 1e6
     wall = timer.ends[-1] - timer.ends[0]
     return iterations * jobs * seconds / (slots * wall), {
         "seconds an iteration": wall / iterations,

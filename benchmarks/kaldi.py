@@ -22,16 +22,16 @@ from benchmarks.an4_nnet2 import Recipe, korch_arguments
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.measure import cpu_seconds
 from orchestrator.cli.kaldi_script import read_script_call
-from orchestrator.egs.chunks import NO_LABEL
 from orchestrator.egs.index import read_egs
-from orchestrator.experiment import TRAIN
+from orchestrator.experiment.paths import TRAIN
 from orchestrator.kaldi.stream import BINARY_MARK, encode
+from orchestrator.objectives.nnet2.chunks import NO_LABEL
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
 from orchestrator.slots.pool import Job
-from orchestrator.train.device import Device
+from orchestrator.staleness.run import Run
 from orchestrator.train.examples import open_examples
-from orchestrator.train.lane import Lane
 from orchestrator.train.settings import job_settings, network_options
-from orchestrator.workflow.run import Run
 from tests.workflow.in_process import OwnPool, carry_out
 
 SETTINGS = {

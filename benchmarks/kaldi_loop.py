@@ -20,9 +20,9 @@ from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.kaldi_training import EXP, KaldiTraining
 from benchmarks.measure import cpu_seconds, measure
 from orchestrator.cli.kaldi_script import read_script_call
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.paths import Experiment
 from orchestrator.train.plan import plan_training
-from orchestrator.train.shelf import Shelf
 
 CORES = 2
 SETTINGS = {
@@ -59,10 +59,10 @@ class Race:
         start = time.time()
         cost = measure(["korch", "nnet2", *self._arguments], cores=CORES)
         self.cpu_seconds["korch"].append(cost.cpu_seconds)
-        seconds, shelf = time.time() - start, Shelf(self._experiment.models)
+        seconds, checkpoints = time.time() - start, Checkpoints(self._experiment.models)
         points = [
             self._point(path.stat().st_mtime - start, self._recipe.export(path, self._options))
-            for path in map(shelf.model, shelf.kept()[1:])
+            for path in map(checkpoints.model, checkpoints.kept()[1:])
         ]
         return [*points, self._point(seconds, self._experiment.kaldi_model)]
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.an4_nnet2 import ALI, ALIGNMENTS, Recipe, features
+from orchestrator.objectives.nnet2.splicing import needed_times, parse_splice_indexes
 from orchestrator.options import Options
-from orchestrator.schedule import Iteration
-from orchestrator.splicing import needed_times, parse_splice_indexes
 from orchestrator.train.plan import TrainingPlan
+from orchestrator.train.schedule import Iteration
 
 EXP = Path("exp/kaldi")
 POSTERIORS = f"ali-to-pdf {ALI}/final.mdl {ALIGNMENTS} ark:- | ali-to-post ark:- ark:-"

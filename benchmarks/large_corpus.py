@@ -20,24 +20,24 @@ import soundfile
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.measure import Cost, measure
-from orchestrator.corpus.alphabet import Spelling
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import StoredEgs
 from orchestrator.egs.pieces import Pieces
 from orchestrator.egs.sections import Section
-from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.features import layout
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.index import SetIndex
 from orchestrator.features.store import gather
 from orchestrator.options import Options
-from orchestrator.recipe import resolve_options
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.stages.actions import Actions
+from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.steps import LAST_BLOCK, plan_steps
+from orchestrator.staleness.run import Run
 from orchestrator.train.plan import plan_training
-from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.orders import Orders
-from orchestrator.workflow.run import Run
-from orchestrator.workflow.steps import LAST_BLOCK, plan_steps
+from orchestrator.units.alphabet import Spelling
 from tests.workflow.in_process import OwnPool
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -127,7 +127,7 @@ def repeat_features(directory: Path, ids: list[str]) -> None:
 
 def actions() -> Actions:
     spelling = Spelling(alphabet=string.ascii_lowercase)
-    orders = Orders(OPTIONS, plan_steps(OPTIONS, {TRAIN: 1, DEV: 1}), spelling, None, CONFIG, None, None)
+    orders = RunPlan(OPTIONS, plan_steps(OPTIONS, {TRAIN: 1, DEV: 1}), spelling, None, CONFIG, None, None)
     orders.write(Experiment(OPTIONS.exp))
     return Actions(orders, LAST_BLOCK, 1)
 

@@ -19,12 +19,12 @@ import numpy as np
 
 from benchmarks.harness import Comparison, run_benchmark
 from orchestrator.corpus.arpa import ArpaReader
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.ngram import estimate_arpa
-from orchestrator.decode.scoring import score
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.options import Options
+from orchestrator.scoring.alignment import score
+from orchestrator.units.lexicon import Lexicon
 
 PHONES = [f"p{number:02}" for number in range(40)]
 TRAINING_SENTENCES, TEST_SENTENCES, SENTENCE_WORDS = 25_000, 20, 10

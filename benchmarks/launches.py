@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.made_up import made_up_graphs, made_up_job
+from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES, Objective
 from orchestrator.options import Options
 from orchestrator.runtime import path_sums
-from orchestrator.train.device import Device
-from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES, Objective
+from orchestrator.runtime.device import Device
 from orchestrator.train.stepper import FUSED, KERNEL, Stepper
 
 FRAMES = 120, 1230

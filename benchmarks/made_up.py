@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.chain.graphs import GraphMaker
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.networks.base import Network
+from orchestrator.networks.build import build_network
+from orchestrator.objectives.lfmmi.batches import Supervisor
+from orchestrator.objectives.lfmmi.graphs import GraphMaker
+from orchestrator.optimizers.build import JobOptimizer, build_optimizer
 from orchestrator.options import Options
-from orchestrator.train.chain_batches import Supervisor
-from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.minibatch import Minibatch, collate
-from orchestrator.train.models import build_network
-from orchestrator.train.models.network import Network
-from orchestrator.train.optimizers import JobOptimizer, build_optimizer
+from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.minibatch import Minibatch, collate
 from orchestrator.train.settings import job_settings, network_options
+from orchestrator.units.lexicon import Lexicon
 
 FEATURE_DIM, UNITS = 40, 40
 _FRAMES_PER_PHONE, _PHONES_PER_WORD = 10, 4

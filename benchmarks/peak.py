@@ -19,10 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.made_up import made_up_graphs, made_up_job
 from orchestrator.options import Options
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.cpu import tune_for_cpu
-from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.lane import Lane
 from orchestrator.train.step import run_steps
 
 KIND = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.hand_over import STRIDE, change
+from orchestrator.networks.build import build_network
+from orchestrator.runtime.cache import to_host
 from orchestrator.slots.worker import serve
 from orchestrator.train import job
-from orchestrator.train.lane import to_host
-from orchestrator.train.models import build_network
 from orchestrator.workflow.worker import open_device
 
 SECONDS, CARD = json.loads(sys.argv[1])

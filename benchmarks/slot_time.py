@@ -15,18 +15,18 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
-from orchestrator.experiment import Experiment
-from orchestrator.monitor.accounts import Accountant
-from orchestrator.monitor.board import Board
+from orchestrator.experiment.board import Board
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import Accountant
+from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.usage import Usage
 from orchestrator.options import Options
 from orchestrator.slots.gauges import Gauges
 from orchestrator.slots.stopwatch import Stopwatch, core_wait_clock
 from orchestrator.slots.timesheet import BUSY, IDLE, Timesheet
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.shelf import Shelf
-from orchestrator.workflow.standing import look_at
 from tests.workflow.project import Project, cleaning_up
 
 SLOTS = {"2 slots": 2, "1 slot": 1}
@@ -80,7 +80,7 @@ def train(slots: int, frames_per_job: int, iterations: int) -> tuple[float, dict
         settings = {"samples_per_iter": frames_per_job, "num_epochs": 100, "exit_stage": iterations}
         project.run("train", cores=slots, **settings, **network)
         usage, jobs = once_started(project.exp), project.records()
-        steps = read_model(Shelf(project.exp / "train").model(iterations)).fields["steps"] // iterations
+        steps = read_model(Checkpoints(project.exp / "train").model(iterations)).fields["steps"] // iterations
         measuring = cost_of_measuring(Path(scratch), jobs[-2:], steps)
     each = [sum((Counter(slot["seconds"]) for slot in a["slots"]), Counter()) for a in usage.accounts]
 

@@ -15,8 +15,8 @@ from benchmarks.harness import Comparison, Lacking, run_benchmark
 from benchmarks.measure import measure
 from orchestrator.corpus.audio import AudioReader
 from orchestrator.corpus.data_dir import read_data_dir
-from orchestrator.decode.scoring import format_rate, score
-from orchestrator.experiment import DEV, Experiment
+from orchestrator.experiment.paths import DEV, Experiment
+from orchestrator.scoring.alignment import format_rate, score
 
 RATE = 44_100
 

@@ -19,11 +19,11 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from orchestrator.corpus.text import Case, Punctuation
-from orchestrator.defaults.tables import first_defaults
 from orchestrator.errors import KorchError
-from orchestrator.experiment import TRAIN
-from orchestrator.splicing import parse_splice_indexes
-from orchestrator.user_module import is_user_module, meant_module
+from orchestrator.experiment.paths import TRAIN
+from orchestrator.networks.user.source import is_user_module, meant_module
+from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
+from orchestrator.recipe.tables import first_defaults
 
 Stage = Literal["data", "features", "egs", "train", "combine", "decode", "score", "report"]
 STAGES: tuple[Stage, ...] = get_args(Stage)

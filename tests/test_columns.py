@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import columns
+from orchestrator.base import columns
+from orchestrator.base.tensors import open_tensors, write_tensors
 from orchestrator.errors import DamagedFileError
-from orchestrator.tensors import open_tensors, write_tensors
 
 TENSORS = {
     "wide": np.arange(150, dtype=np.float32).reshape(50, 3),

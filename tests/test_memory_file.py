@@ -1,6 +1,6 @@
 import os
 
-from orchestrator.memory_file import open_memory_file
+from orchestrator.base.memory_file import open_memory_file
 
 
 def test_a_python_without_memfd_create_gets_the_same_kind_of_file(monkeypatch):

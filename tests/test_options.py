@@ -5,8 +5,8 @@ import pytest
 
 from orchestrator.errors import KorchError
 from orchestrator.options import Options, names_in
-from orchestrator.recipe import read_inputs, resolve_options
-from orchestrator.workflow.steps import plan_steps
+from orchestrator.recipe.resolve import read_inputs, resolve_options
+from orchestrator.stages.steps import plan_steps
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import KorchError
 from orchestrator.options import Options
-from orchestrator.schedule import count_pieces, format_schedule, make_schedule
+from orchestrator.train.schedule import count_pieces, format_schedule, make_schedule
 
 
 def rows(text):

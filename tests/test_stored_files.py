@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from orchestrator.base.files import atomic_writer, read_record, write_record
+from orchestrator.base.records import append_record, drop_torn_line, read_records
+from orchestrator.base.tensors import read_tensors, write_tensors
 from orchestrator.errors import DamagedFileError, KorchError
-from orchestrator.files import atomic_writer, read_record, write_record
-from orchestrator.records import append_record, drop_torn_line, read_records
-from orchestrator.tensors import read_tensors, write_tensors
 
 TENSORS = {"matrix": np.arange(12, dtype=np.float32).reshape(3, 4).T, "empty": np.zeros((0, 3), np.int32)}
 

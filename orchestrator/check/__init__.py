@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orchestrator.base.garbage import without_cycles
 from orchestrator.check.dimensions import check_dimensions
 from orchestrator.check.overlap import check_overlap
 from orchestrator.check.pairing import check_mostly_empty, check_shared_audio
@@ -20,11 +21,10 @@ from orchestrator.check.words import (
 from orchestrator.corpus.problems import Problems
 from orchestrator.egs.index import MOST_LEFT_OUT
 from orchestrator.egs.labels import ChainSpeller, Speller
-from orchestrator.experiment import DEV, TRAIN
+from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
-from orchestrator.garbage import without_cycles
 from orchestrator.options import Options
-from orchestrator.recipe import Inputs
+from orchestrator.recipe.resolve import Inputs
 from orchestrator.units.guesses import Words, match_words
 
 

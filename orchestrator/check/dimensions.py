@@ -11,7 +11,7 @@ from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sampling import sample_of
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
-from orchestrator.experiment import TRAIN
+from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape, read_matrix

@@ -10,12 +10,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
+from orchestrator.base.files import digest_file
 from orchestrator.check.places import place_of
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sources import is_pipe
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.experiment import TRAIN
-from orchestrator.files import digest_file
+from orchestrator.experiment.paths import TRAIN
 
 # Neighbouring segments often share a margin.
 _LEAST_SHARED = 0.5

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
+from orchestrator.base.wording import counted
 from orchestrator.check.places import SoundPlaces, place_of
 from orchestrator.check.words import fate_in
 from orchestrator.corpus.audio import AudioReader, Header, channel_fault, segment_fault
@@ -18,7 +19,6 @@ from orchestrator.errors import InputError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape
 from orchestrator.slots.cpus import usable_cores
-from orchestrator.slots.wording import counted
 
 # CTC's memory grows with the square of an utterance's length.
 MAX_TRAINING_SECONDS = 300

@@ -8,16 +8,16 @@ from itertools import chain, filterfalse
 
 from orchestrator.check.lookalikes import describe_character, lookalike
 from orchestrator.check.places import place_of
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.text import is_marker
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.graph import shared_words
-from orchestrator.decode.scoring import MAX_WORDS
-from orchestrator.experiment import DEV, TRAIN
+from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.options import Options
-from orchestrator.recipe import Inputs
+from orchestrator.recipe.resolve import Inputs
+from orchestrator.scoring.alignment import MAX_WORDS
 from orchestrator.units.guesses import Words
+from orchestrator.units.lexicon import Lexicon
 
 # Each unknown word costs at least one error, so the WER cannot be lower than their share.
 _HIGH_OOV_RATE = 0.05

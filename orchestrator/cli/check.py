@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.wording import counted
 from orchestrator.cli.flags import parse_flags
 from orchestrator.errors import KorchError
-from orchestrator.slots.wording import counted
 
 FORMAT_VERSION = 1
 
@@ -37,8 +37,8 @@ def main(arguments: list[str]) -> int:
         return 0
     from orchestrator.check import Scope, check_inputs
     from orchestrator.corpus.problems import Problems, abridged, in_order
-    from orchestrator.experiment import TRAIN
-    from orchestrator.recipe import feature_config_for, needs_download, read_inputs, resolve_options
+    from orchestrator.experiment.paths import TRAIN
+    from orchestrator.recipe.resolve import feature_config_for, needs_download, read_inputs, resolve_options
 
     options = resolve_options(*_read_options([word for word in arguments if word not in _SWITCHES]))
     if needs_download(options):

@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from orchestrator.console import format_table
+from orchestrator.base.console import format_table
+from orchestrator.base.wording import counted, gibibytes
 from orchestrator.slots.overview import take_overview
-from orchestrator.slots.wording import counted, gibibytes
 
 
 def main(arguments: list[str]) -> int:

@@ -5,8 +5,8 @@ import shlex
 import shutil
 from pathlib import Path
 
-from orchestrator.console import say
-from orchestrator.template import PARTS, template_root
+from orchestrator.base.console import say
+from orchestrator.recipe.template import PARTS, template_root
 
 
 def main(arguments: list[str]) -> int:

@@ -15,8 +15,8 @@ from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
 from orchestrator.kaldi.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
 from orchestrator.options import default_of
-from orchestrator.recipe import ResolvedOptions, resolve_options
-from orchestrator.template import template_root
+from orchestrator.recipe.resolve import ResolvedOptions, resolve_options
+from orchestrator.recipe.template import template_root
 
 _WITHOUT_MEANING = {
     "io_opts": "no egs are copied, so there is little to read or write",

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-from orchestrator.console import say
+from orchestrator.base.console import say
 from orchestrator.errors import KorchError, explain
 
 # Each is a module of this package, with `main(arguments: list[str]) -> int`.

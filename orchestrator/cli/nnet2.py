@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
 
 USAGE = """usage: korch nnet2 [--OPTION VALUE]... DATA LANG ALI EXP
 
@@ -28,8 +28,8 @@ def main(arguments: list[str]) -> int:
 
 def _become_snakemake(arguments: list[str]) -> NoReturn:
     from orchestrator.cli.kaldi_script import read_script_call
-    from orchestrator.template import template_root
-    from orchestrator.workflow.forecast import Forecast
+    from orchestrator.recipe.template import template_root
+    from orchestrator.stages.forecast import Forecast
 
     call = read_script_call(arguments)
     for note in call.notes:

@@ -8,8 +8,8 @@ from orchestrator.cli.flags import Machine, parse_flags
 from orchestrator.errors import KorchError
 
 if TYPE_CHECKING:
-    from orchestrator.recipe import ResolvedOptions
-    from orchestrator.workflow.forecast import Forecast
+    from orchestrator.recipe.resolve import ResolvedOptions
+    from orchestrator.stages.forecast import Forecast
 
 USAGE = """usage: korch plan [--cores N] [--resources gpu=N] [--configfile FILE] [--config] [NAME=VALUE]...
        korch plan nnet2 [--OPTION VALUE]... DATA LANG ALI EXP
@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
         print(USAGE)
         return 0
     from orchestrator.cli.kaldi_script import read_script_call
-    from orchestrator.workflow.forecast import Forecast
+    from orchestrator.stages.forecast import Forecast
 
     words = [word for word in arguments if word != "--no-measure"]
     command: _Command
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _read_snakemake_line(words: list[str]) -> tuple["ResolvedOptions", Machine, _Command]:
-    from orchestrator.recipe import resolve_options
+    from orchestrator.recipe.resolve import resolve_options
     from orchestrator.workflow.command_line import as_in_a_run
 
     flags, pairs = parse_flags([word for word in words if word != "--config"])
@@ -69,8 +69,8 @@ def _read_snakemake_line(words: list[str]) -> tuple["ResolvedOptions", Machine, 
 
 
 def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
-    from orchestrator.disk import format_size
-    from orchestrator.slots.wording import counted, format_duration, span
+    from orchestrator.base.disk import format_size
+    from orchestrator.base.wording import counted, format_duration, span
     from orchestrator.train.advice import idle_share, waves
 
     plan, amounts, slots = forecast.plan, forecast.amounts, forecast.slots

@@ -1,6 +1,6 @@
 """`korch run`: Kaldi's run.pl, with a GPU of its own for each job."""
 
-from orchestrator.console import say
+from orchestrator.base.console import say
 from orchestrator.slots.commands import ArrayRunner
 from orchestrator.slots.runpl import parse_arguments
 

@@ -9,9 +9,9 @@ from typing import get_args
 from orchestrator.cli.flags import is_list
 from orchestrator.corpus.text import Case, Punctuation, TextForm
 from orchestrator.corpus.transcripts import read_hypotheses, read_references, read_speakers
-from orchestrator.decode.bootstrap import Comparison, compare
-from orchestrator.decode.scorecard import FORMAT_VERSION, Scorecard
 from orchestrator.errors import InputError
+from orchestrator.scoring.bootstrap import Comparison, compare
+from orchestrator.scoring.scorecard import FORMAT_VERSION, Scorecard
 
 
 def main(arguments: list[str]) -> int:

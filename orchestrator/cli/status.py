@@ -57,7 +57,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list["Status"]]:
-    from orchestrator.workflow.standing import look_at
+    from orchestrator.monitor.run_state import look_at
 
     # At Python's usual pace, the search for cycles in a long run's records takes a third of the time.
     gc.set_threshold(1_000_000)
@@ -65,7 +65,7 @@ def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list["Status"]
         start = time.process_time()
         statuses = [look_at(root) for root in given.exp]
         if given.report:
-            from orchestrator.files import write_text
+            from orchestrator.base.files import write_text
             from orchestrator.monitor.report import render_report
 
             write_text(given.report, render_report(statuses[0]))

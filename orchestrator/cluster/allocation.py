@@ -4,15 +4,15 @@ import os
 import signal
 from collections.abc import Sequence
 
+from orchestrator.base.console import say
+from orchestrator.base.wording import counted
 from orchestrator.cluster import seat
 from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.slurm import Slurm
-from orchestrator.console import say
 from orchestrator.errors import KorchError
 from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.source import Slot
 from orchestrator.slots.visible import hides_all
-from orchestrator.slots.wording import counted
 
 # Each step sees all that the job has on its node, and the locks share it out. That needs no knowledge of how
 # the site spells a GPU, and no step waits for memory that another holds.

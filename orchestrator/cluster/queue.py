@@ -8,9 +8,9 @@ import threading
 import time
 from dataclasses import dataclass
 
+from orchestrator.base.console import warn
 from orchestrator.cluster.scheduler import Entry, SchedulerError
 from orchestrator.cluster.site import SCHEDULERS, Site
-from orchestrator.console import warn
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import select
 from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.base.console import say
+from orchestrator.base.latency import await_file
 from orchestrator.cluster.job import QueueJob
 from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.console import say
-from orchestrator.latency import await_file
 from orchestrator.slots.process import WorkerProcess, describe_status, wait_for_any
 from orchestrator.slots.protocol import Message, decode, encode
 from orchestrator.slots.source import Slot

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
 from orchestrator.slots.source import Slot
 
 

@@ -11,19 +11,19 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from orchestrator.base.console import say, warn
+from orchestrator.base.wording import counted
 from orchestrator.cluster import seat
 from orchestrator.cluster.job import QueueJob
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.relay import QueuedWorker, make_mailbox
 from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.scheduler import SchedulerError
-from orchestrator.console import say, warn
 from orchestrator.slots import joblog
 from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.source import Slot
-from orchestrator.slots.wording import counted
 
 _MOST_FAILED_STARTS = 3
 _LOOK_SECONDS = 0.25

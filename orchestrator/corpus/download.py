@@ -15,9 +15,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from orchestrator.console import say
+from orchestrator.base.console import say
+from orchestrator.base.files import PARTIAL_SUFFIX, atomic_writer
 from orchestrator.errors import KorchError, is_disk_full
-from orchestrator.files import PARTIAL_SUFFIX, atomic_writer
 
 _TIMEOUT_SECONDS = 30
 _OTHER_WAY = "unpack a copy yourself and give corpus=DIR"

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
 from orchestrator.corpus.data_dir import parse_speaker
 from orchestrator.corpus.table import Table, read_table, require_listed
 from orchestrator.corpus.text import TextForm

@@ -4,8 +4,8 @@ An utterance's output can differ in its last bits with the company that it has i
 shards therefore take whole minibatches as they are, and the hypotheses are the same for any number of them.
 """
 
+from orchestrator.base.tensors import Array
 from orchestrator.egs.pieces import in_length_order
-from orchestrator.tensors import Array
 
 _MINIBATCH_FRAMES = 1500
 # About a minute of speech: an hour fills 60 slots, and a file of posteriors is small in memory.

@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestrator.decode.batching import bundles
 from orchestrator.decode.posteriors import bundle_path, write_index
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.features.store import FeatureSet
 from orchestrator.slots.pool import Job, Pool
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.base.tensors import Array
 from orchestrator.decode.batching import bundles
 from orchestrator.decode.posteriors import write_posteriors
 from orchestrator.errors import KorchError
+from orchestrator.networks.base import Network
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
 from orchestrator.slots.worker import JobContext
-from orchestrator.tensors import Array
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch, collate, read_ahead
-from orchestrator.train.models.network import Network
 
 
 def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import kaldifst
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
 from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, ArpaReader
 from orchestrator.errors import InputError
 

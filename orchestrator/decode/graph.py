@@ -8,11 +8,9 @@ from pathlib import Path
 
 import kaldifst
 
-from orchestrator.chain.tree import Tree
-from orchestrator.console import warn
+from orchestrator.base.console import warn
+from orchestrator.base.files import atomic_writer
 from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, check_arpa
-from orchestrator.corpus.lexicon import Lexicon
-from orchestrator.decode.chain_topology import chain_topology, pdf_symbols
 from orchestrator.decode.grammar import grammar_fst
 from orchestrator.decode.symbols import (
     EPSILON,
@@ -24,7 +22,9 @@ from orchestrator.decode.symbols import (
     write_symbols,
 )
 from orchestrator.errors import InputError, KorchError
-from orchestrator.files import atomic_writer
+from orchestrator.objectives.lfmmi.topology import chain_topology, pdf_symbols
+from orchestrator.objectives.lfmmi.tree import Tree
+from orchestrator.units.lexicon import Lexicon
 
 # In nats, for each place by which a word trails its most frequent homophone.
 HOMOPHONE_TIE_COST = 2e-4

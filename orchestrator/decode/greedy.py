@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.corpus.alphabet import WORD_END
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.base.files import read_record, write_record
 from orchestrator.decode.search import Span, Weights, check_scores
-from orchestrator.files import read_record, write_record
+from orchestrator.units.alphabet import WORD_END
+from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import kaldifst
 import numpy as np
 
+from orchestrator.base.files import atomic_writer
+from orchestrator.base.tensors import read_tensors, write_tensors
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.table import read_table
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, write_symbols
 from orchestrator.errors import InputError, KorchError
-from orchestrator.files import atomic_writer
 from orchestrator.kaldi.hclg import Graph, read_graph
 from orchestrator.kaldi.transitions import TransitionModel, read_transition_model
-from orchestrator.tensors import read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 

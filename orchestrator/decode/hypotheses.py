@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from orchestrator.console import say
+from orchestrator.base.console import say
+from orchestrator.base.files import read_record, write_record, write_text
 from orchestrator.corpus.table import read_table
-from orchestrator.decode import scorecard
 from orchestrator.decode.posteriors import read_shard
-from orchestrator.decode.scoring import Transcripts, format_wer, score
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import choose_weights, grid
-from orchestrator.experiment import DEV, Experiment
-from orchestrator.files import read_record, write_record, write_text
+from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.kaldi.table import write_table
 from orchestrator.options import Options
+from orchestrator.scoring import scorecard
+from orchestrator.scoring.alignment import Transcripts, format_wer, score
 
 FORMAT_VERSION = 1
 

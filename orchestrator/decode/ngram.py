@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from orchestrator.base.files import atomic_writer
 from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START
-from orchestrator.files import atomic_writer
 
 _Ngram = tuple[str, ...]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrator.base.files import read_record, write_record
+from orchestrator.base.tensors import Array, read_tensors, write_tensors
 from orchestrator.egs.pieces import cut_evenly
-from orchestrator.files import read_record, write_record
-from orchestrator.tensors import Array, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 

@@ -11,10 +11,10 @@ import kaldi_decoder
 import kaldifst
 import numpy as np
 
-from orchestrator.chain.tree import SILENCE_NAME
-from orchestrator.corpus.alphabet import WORD_END
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, phone_of, read_symbols
 from orchestrator.errors import DamagedFileError, KorchError
+from orchestrator.objectives.lfmmi.tree import SILENCE_NAME
+from orchestrator.units.alphabet import WORD_END
 
 # Kaldi's default: so many states are kept even outside the beam.
 _MIN_ACTIVE = 20

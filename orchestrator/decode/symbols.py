@@ -8,8 +8,8 @@ of that second run, so one graph serves every penalty.
 from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.base.files import write_text
 from orchestrator.errors import DamagedFileError
-from orchestrator.files import write_text
 
 GRAPH_FILE = "TLG.fst"
 WORDS_FILE = "words.txt"

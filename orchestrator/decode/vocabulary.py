@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from orchestrator.chain.tree import Tree
-from orchestrator.corpus.alphabet import Spelling
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
+from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.options import Options
+from orchestrator.units.alphabet import Spelling
 
 
 def prepare_search(

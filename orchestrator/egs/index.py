@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.console import warn
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.base.console import warn
+from orchestrator.base.files import write_text
+from orchestrator.base.tensors import Array, open_tensors, write_tensors
 from orchestrator.egs.labels import Speller
 from orchestrator.errors import KorchError
 from orchestrator.features.store import FeatureSet
-from orchestrator.files import write_text
-from orchestrator.tensors import Array, open_tensors, write_tensors
+from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
 

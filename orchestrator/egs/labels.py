@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from orchestrator.corpus.lexicon import Lexicon
-from orchestrator.tensors import Array
+from orchestrator.base.tensors import Array
+from orchestrator.units.lexicon import Lexicon
 
 
 class Speller:

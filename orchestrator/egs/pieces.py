@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.tensors import Array
+from orchestrator.base.tensors import Array
 
 # Lengths are blurred by this share before sorting, so that minibatches differ between epochs.
 _LENGTH_JITTER = 0.1

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from orchestrator.tensors import Array
+from orchestrator.base.tensors import Array
 
 # About 90 hours of 5 s utterances. A corpus of up to this many is one section.
 MOST_EXAMPLES = 1 << 16

@@ -9,17 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
 from orchestrator.errors import KorchError, explain
 from orchestrator.evaluation.budget import OBJECTIVE, OVERHEAD, WER, Budget
-from orchestrator.evaluation.history import History, describe
-from orchestrator.experiment import DEV, Experiment
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.history import History, describe
+from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.options import Options
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.train.plan import TrainingPlan
 from orchestrator.train.settings import job_settings
-from orchestrator.train.shelf import Shelf
 
 _MOST_FAILURES_IN_A_ROW = 3
 # They stay on the disk until the block is over.
@@ -41,7 +41,7 @@ class BackgroundEvaluator:
         """`command` starts a worker. `conditions` digests what a WER depends on beside the checkpoint."""
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._command, self._conditions = command, conditions
-        self._history, self._shelf = History(experiment), Shelf(experiment.models)
+        self._history, self._checkpoints = History(experiment), Checkpoints(experiment.models)
         self._budget = Budget(experiment, options, plan.schedule)
         self._iteration = self._end = 0
         self._charged = 0.0
@@ -76,7 +76,7 @@ class BackgroundEvaluator:
                 # What an earlier block or run did not get to.
                 latest = max((each["iteration"] for each in self._history.records), default=0)
                 self._waiting = max(
-                    (k for k in self._shelf.kept() if k > latest and self._is_due(k)), default=None
+                    (k for k in self._checkpoints.kept() if k > latest and self._is_due(k)), default=None
                 )
                 self._advance()
 
@@ -171,7 +171,7 @@ class BackgroundEvaluator:
             self._record(outcome.result)
         say(self.latest())
         interval = self._options.preserve_model_interval
-        self._shelf.clean_up(self._iteration, interval, {*self._plan.late, *self._needed()})
+        self._checkpoints.clean_up(self._iteration, interval, {*self._plan.late, *self._needed()})
 
     def _charge(self, worker: SpareWorker, measuring: Mapping[str, float]) -> None:
         """All else that it has used since the last charge is overhead: its start, or work that was lost."""
@@ -183,7 +183,7 @@ class BackgroundEvaluator:
         experiment, options = self._experiment, self._options
         return {
             "task": "evaluate",
-            "model": str(self._shelf.model(iteration)),
+            "model": str(self._checkpoints.model(iteration)),
             "egs": str(experiment.egs),
             "features": str(experiment.features(DEV)),
             "text": str(experiment.data(DEV) / "text"),

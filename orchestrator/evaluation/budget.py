@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.experiment import Experiment
+from orchestrator.base.records import append_record, read_records, write_records
+from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
-from orchestrator.records import append_record, read_records, write_records
-from orchestrator.schedule import Iteration
 from orchestrator.slots.stopwatch import CORE_WAIT
 from orchestrator.slots.timesheet import SLOT_WAIT, STARTUP
+from orchestrator.train.schedule import Iteration
 
 OBJECTIVE, WER, OVERHEAD = "objective", "wer", "overhead"
 

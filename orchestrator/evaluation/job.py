@@ -11,16 +11,16 @@ from typing import Any
 from orchestrator.corpus.table import read_table
 from orchestrator.decode.batching import minibatches
 from orchestrator.decode.forward import run_network
-from orchestrator.decode.scoring import format_wer, score
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import middle_of_grid
 from orchestrator.egs.pieces import evenly_spaced
 from orchestrator.evaluation.budget import OBJECTIVE, WER
 from orchestrator.features.store import FeatureSet
 from orchestrator.options import Options
+from orchestrator.runtime.cache import Lane
+from orchestrator.scoring.alignment import format_wer, score
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import validate
-from orchestrator.train.lane import Lane
 
 _FEWEST_UTTERANCES = 8
 # On Mini LibriSpeech, the search's time is about in proportion to this.

@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import xxhash
 
+from orchestrator.base.files import atomic_writer
 from orchestrator.corpus.audio import AudioReader, estimate_total_seconds
 from orchestrator.corpus.sources import PipeError, is_pipe, run_pipe
 from orchestrator.corpus.utterance import Utterance
@@ -16,7 +17,6 @@ from orchestrator.features import layout
 from orchestrator.features.compute import FeatureComputer, Floats
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.index import ENTRY, ShardIndex
-from orchestrator.files import atomic_writer
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.matrix import (
     COLUMN_HEADER_BYTES,

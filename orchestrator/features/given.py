@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
+from orchestrator.base.tensors import Array, open_tensors, write_tensors
 from orchestrator.corpus.kaldi_inputs import read_given, read_statistics
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
@@ -17,7 +18,6 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import read_located, write_shard
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.kaldi.location import MatrixLocation
-from orchestrator.tensors import Array, open_tensors, write_tensors
 
 FORMAT_VERSION = 1
 

@@ -18,9 +18,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.columns import Column, OpenFile, column_of
+from orchestrator.base.columns import Column, OpenFile, column_of
+from orchestrator.base.files import atomic_writer, check_version
 from orchestrator.errors import DamagedFileError
-from orchestrator.files import atomic_writer, check_version
 
 FORMAT_VERSION = 1
 

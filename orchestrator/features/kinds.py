@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.base.tensors import Array
 from orchestrator.corpus.sampling import sample_of
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.features.config import DEFAULTS, Kind
 from orchestrator.features.extract import read_matrix
 from orchestrator.kaldi.matrix import Matrix
-from orchestrator.tensors import Array
 
 KIND_NAMES: dict[Kind, str] = {"mfcc": "MFCCs", "fbank": "mel energies"}
 

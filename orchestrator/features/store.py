@@ -10,12 +10,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from orchestrator.base.files import atomic_writer
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.features import layout
 from orchestrator.features.cmvn import MODES, Cmvn, Moments, variances_by_mode
 from orchestrator.features.index import SetIndex, ShardIndex, StoredSetIndex
 from orchestrator.features.scp import write_scp_files
-from orchestrator.files import atomic_writer
 from orchestrator.kaldi.matrix import decode_into, encode_matrix, write_entry
 from orchestrator.kaldi.table import write_speaker_tables, write_table
 

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+from orchestrator.base.files import PARTIAL_SUFFIX
 from orchestrator.errors import KorchError
-from orchestrator.files import PARTIAL_SUFFIX
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.onnx_file import write_onnx
 

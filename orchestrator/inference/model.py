@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.files import digest_file, read_record, write_record
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, InputError, KorchError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.model_file import read_model, weights_of, write_model
+from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
 from orchestrator.features.kinds import kind_of_model, mismatch
-from orchestrator.files import digest_file, read_record, write_record
-from orchestrator.init_model import EXPORTED_NETWORK
-from orchestrator.train.checkpoint import read_model, weights_of, write_model
-from orchestrator.user_module import is_user_module
+from orchestrator.networks.user.source import is_user_module
+from orchestrator.recipe.init_model import EXPORTED_NETWORK
 
 FORMAT_VERSION = 1
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from orchestrator.decode.forward import run_network
 from orchestrator.errors import KorchError
 from orchestrator.inference.runner import cpu_lane
+from orchestrator.networks.base import Network
+from orchestrator.networks.user.adapter import UserNetwork
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.models.network import Network
-from orchestrator.train.models.user.adapter import UserNetwork
 
 FORMAT_VERSION = 1
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import Audio
 from orchestrator.features.cmvn import Cmvn, Moments
 from orchestrator.features.compute import FeatureComputer
@@ -14,7 +15,6 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import encode_features
 from orchestrator.inference.speech import Phrase, find_speech
 from orchestrator.kaldi.matrix import decode_matrix
-from orchestrator.tensors import Array
 
 BLOCK_SECONDS = 10.0
 _NEAR_SECONDS = 30

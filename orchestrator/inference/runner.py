@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from orchestrator.train.device import Device
-from orchestrator.train.lane import Lane
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import Audio
-from orchestrator.tensors import Array
 
 # A vowel shows in the low bands, and a quiet consonant only in the high ones.
 _BAND_EDGES_HZ = (100, 700, 1600, 3400, 8000)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.decode.batching import minibatches
@@ -24,7 +25,6 @@ from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
 from orchestrator.inference.runner import cpu_lane
 from orchestrator.slots.worker import JobContext
-from orchestrator.tensors import Array
 
 
 @dataclass(frozen=True)

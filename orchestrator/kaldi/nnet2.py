@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.base.files import atomic_writer
 from orchestrator.errors import InputError
-from orchestrator.files import atomic_writer
 from orchestrator.kaldi.stream import BINARY_MARK, FormatError, Reader, encode, reading
 from orchestrator.kaldi.transitions import TransitionModel, parse_transition_model
 

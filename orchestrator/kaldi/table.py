@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.files import atomic_writer
+from orchestrator.base.files import atomic_writer
 
 
 def write_table(path: Path, rows: Iterable[tuple[str, object]]) -> Path:

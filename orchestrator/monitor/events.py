@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import BinaryIO, NamedTuple
 
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import shares_of
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from orchestrator.console import say
-from orchestrator.schedule import Iteration
-from orchestrator.slots.wording import counted, format_duration
+from orchestrator.base.console import say
+from orchestrator.base.wording import counted, format_duration
+from orchestrator.train.schedule import Iteration
 
 _SECONDS_BETWEEN_LINES = 5.0
 

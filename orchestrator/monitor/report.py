@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from orchestrator.evaluation.history import basis, with_wer
-from orchestrator.experiment import DEV, Experiment
-from orchestrator.files import write_text
-from orchestrator.monitor.accounts import Record
+from orchestrator.base.files import write_text
+from orchestrator.base.wording import counted, format_duration
+from orchestrator.experiment.history import basis, with_wer
+from orchestrator.experiment.paths import DEV, Experiment
+from orchestrator.experiment.timings import Record
 from orchestrator.monitor.charts import Series, chart
 from orchestrator.monitor.markup import Html, join, table, tag
 from orchestrator.monitor.status import Standing, Status
@@ -18,7 +19,6 @@ from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import HEALTHY, UNKNOWN
 from orchestrator.options import Options, show
 from orchestrator.slots.stopwatch import COMPUTE
-from orchestrator.slots.wording import counted, format_duration
 
 REFRESH_SECONDS = 30
 

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from orchestrator.evaluation.history import History, with_wer
-from orchestrator.experiment import Experiment
-from orchestrator.files import read_record_or_empty
-from orchestrator.monitor.accounts import Record, read_accounts, since_resuming
-from orchestrator.monitor.board import Board
+from orchestrator.base.files import read_record_or_empty
+from orchestrator.experiment.board import Board
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.history import History, with_wer
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import Record, read_accounts, since_resuming
 from orchestrator.monitor.usage import CAUSES, SlotUsage, Usage, shares_of
 from orchestrator.monitor.verdict import Setting, Verdict, judge, judge_wait
 from orchestrator.options import STAGES
-from orchestrator.schedule import read_schedule
 from orchestrator.slots.timesheet import BUSY, SLOT_WAIT, STARTUP
-from orchestrator.train.shelf import Shelf
+from orchestrator.train.schedule import read_schedule
 
 FORMAT_VERSION = 1
 # The newest version of `environment.json` and `scores.json` that is understood here.
@@ -51,7 +51,7 @@ class Status:
     def __init__(self, experiment: Experiment, standing: Standing) -> None:
         self.experiment, self.standing, self.time = experiment, standing, time.time()
         self.schedule = read_schedule(experiment.schedule)
-        kept = Shelf(experiment.models).kept()
+        kept = Checkpoints(experiment.models).kept()
         # The checkpoints tell how far training stands, also after `stage=`. They may be deleted later.
         reached = kept[-1] if kept else len(self.schedule) if experiment.final.exists() else 0
         self.accounts = read_accounts(experiment, min(reached, len(self.schedule)))

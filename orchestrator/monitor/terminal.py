@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from textwrap import fill
 from typing import Any
 
-from orchestrator.console import format_table
-from orchestrator.evaluation.history import Record, basis
+from orchestrator.base.console import format_table
+from orchestrator.base.wording import counted, format_duration, gibibytes
+from orchestrator.experiment.history import Record, basis
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import SUMMARIES
 from orchestrator.options import show
 from orchestrator.slots.stopwatch import COMPUTE
-from orchestrator.slots.wording import counted, format_duration, gibibytes
 
 _BAR_COLUMNS = 30
 # What a terminal would obey, and bytes that are no UTF-8.

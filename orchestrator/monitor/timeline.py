@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 
-from orchestrator.monitor.accounts import MERGE, Record, read_jobs
+from orchestrator.experiment.timings import MERGE, Record, read_jobs
 from orchestrator.monitor.charts import axis, drawing, round_ticks
 from orchestrator.monitor.markup import Html, join, span_style, tag
 from orchestrator.monitor.status import Status

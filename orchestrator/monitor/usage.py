@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from statistics import median_low
 
-from orchestrator.monitor.accounts import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record, combine_gauges
+from orchestrator.experiment.timings import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record, combine_gauges
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
 from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
 

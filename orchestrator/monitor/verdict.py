@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from orchestrator.monitor.accounts import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record
+from orchestrator.base.wording import counted, format_duration
+from orchestrator.experiment.timings import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record
 from orchestrator.monitor.usage import HOST_BOUND, Usage, percent
+from orchestrator.networks.user.source import is_user_module
 from orchestrator.options import Options
-from orchestrator.schedule import in_whole_waves
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
 from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
-from orchestrator.slots.wording import counted, format_duration
-from orchestrator.user_module import is_user_module
+from orchestrator.train.schedule import in_whole_waves
 
 HEALTHY, UNKNOWN, SLOW_SLOT, GPU_UNDERUSED = "healthy", "unknown", "slow_slot", "gpu_underused"
 

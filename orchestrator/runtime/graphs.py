@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.train.compiling import TURN
+from orchestrator.runtime.compiling import TURN
 
 
 class Graphs:

@@ -13,7 +13,7 @@ Loops are `while`, since Triton's interpreter cannot take the `range` of an argu
 import triton
 import triton.language as tl
 
-from orchestrator.chain import packing
+from orchestrator.runtime import packing
 
 INITIAL, FINAL, LOOP, LEAK = map(tl.constexpr, (packing.INITIAL, packing.FINAL, packing.LOOP, packing.LEAK))
 BUNDLE = tl.constexpr(packing.BUNDLE)

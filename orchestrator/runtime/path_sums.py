@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.chain.packing import LEAK
+from orchestrator.runtime.packing import LEAK
 
 # The threads of a program. A sweep has a multiprocessor to itself, and a denominator can use all of it.
 _DENOMINATOR_THREADS, _NUMERATOR_THREADS, _FRAME_THREADS = 1024, 512, 256

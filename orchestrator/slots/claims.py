@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
 from orchestrator.slots import fairness
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.locks import LockDirectory, Notice, PostedNotice, granted_share, lock_name

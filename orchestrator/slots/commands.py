@@ -10,9 +10,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
+from orchestrator.base.memory_file import open_memory_file
 from orchestrator.errors import KorchError, explain
-from orchestrator.memory_file import open_memory_file
 from orchestrator.slots import joblog
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.descendants import adopt_orphans, end_descendants

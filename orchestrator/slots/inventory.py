@@ -8,10 +8,10 @@ from typing import Any
 
 import pynvml
 
+from orchestrator.base.wording import counted
 from orchestrator.errors import KorchError
 from orchestrator.slots.kernel_files import read_or_empty
 from orchestrator.slots.visible import Gpu, hides_all, select_visible
-from orchestrator.slots.wording import counted
 
 MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 CPU_ADVICE = "To run on the CPU instead, set use_gpu=no or an empty CUDA_VISIBLE_DEVICES."

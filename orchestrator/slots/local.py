@@ -3,7 +3,8 @@
 import time
 from collections.abc import Collection
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
+from orchestrator.base.wording import counted
 from orchestrator.errors import KorchError
 from orchestrator.slots.claims import Claim, Claimant
 from orchestrator.slots.cpus import usable_cores
@@ -11,7 +12,6 @@ from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.source import Slot
 from orchestrator.slots.visible import Gpu
-from orchestrator.slots.wording import counted
 
 # Seconds for which each use_gpu waits for its first GPU, as in Kaldi. The others wait without end.
 PATIENCE = {"yes": 20.0, "optional": 2.0}

@@ -11,8 +11,8 @@ import os
 import time
 from dataclasses import dataclass
 
+from orchestrator.base.wording import format_duration
 from orchestrator.errors import KorchError
-from orchestrator.slots.wording import format_duration
 
 # Not under TMPDIR, which differs between users and between queue jobs.
 DEFAULT_DIRECTORY = "/tmp/korch-gpu-locks"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.console import say, warn
+from orchestrator.base.console import say, warn
 from orchestrator.errors import KorchError
 from orchestrator.slots import joblog
 from orchestrator.slots.local import LocalSlots

@@ -9,8 +9,8 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from orchestrator.base.heap import tunables
 from orchestrator.errors import KorchError
-from orchestrator.heap import tunables
 from orchestrator.slots.protocol import Message, decode
 from orchestrator.slots.source import Link, Slot
 

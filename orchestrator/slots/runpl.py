@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
 from orchestrator.errors import KorchError
 
 PICKS = ("all", "none", "failed", "incomplete")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.console import say, warn
-from orchestrator.slots.wording import counted, gibibytes
+from orchestrator.base.console import say, warn
+from orchestrator.base.wording import counted, gibibytes
 
 MAX_AUTO_LANES = 8
 MAX_SPLITS = 64

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from orchestrator.base.wording import counted
 from orchestrator.options import Options
-from orchestrator.schedule import Iteration, in_whole_waves
-from orchestrator.slots.wording import counted
 from orchestrator.train.plan import Amounts, plan_for
+from orchestrator.train.schedule import Iteration, in_whole_waves
 
 _IDLE_SHARE_WORTH_A_WORD = 0.02
 _WAVES_WORTH_A_WORD = 3

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.console import say
-from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.base.console import say
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model, weights_of, write_model
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.networks.constraint import constrain
 from orchestrator.options import Options
 from orchestrator.slots.pool import Job, Pool
-from orchestrator.train.checkpoint import read_model, weights_of, write_model
-from orchestrator.train.constraint import constrain
 from orchestrator.train.merge import Mean
 from orchestrator.train.settings import job_settings
-from orchestrator.train.shelf import Shelf
 
 
 def candidate_sizes(models: int) -> list[int]:
@@ -24,33 +24,33 @@ def combine(
 ) -> None:
     """`features` says how the input is computed, so that the final model describes itself in full."""
     _COMBINATIONS[options.objective](experiment, options, late, pool, features)
-    Shelf(experiment.models).clear_jobs()
+    Checkpoints(experiment.models).clear_jobs()
 
 
 def _best_mean(
     experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
 ) -> None:
     """The mean of as many late models as does best on the dev set."""
-    shelf = Shelf(experiment.models)
+    checkpoints = Checkpoints(experiment.models)
     sizes = candidate_sizes(len(late))
     mean = Mean()
     for iteration in reversed(late):
-        model = read_model(shelf.model(iteration))
+        model = read_model(checkpoints.model(iteration))
         if not mean.count:
             fields = {**model.fields, "features": features}
         mean.add(weights_of(model))
         if mean.count in sizes:
             constrain(candidate := mean.value())
-            write_model(shelf.candidate(mean.count), candidate, fields, durable=False)
+            write_model(checkpoints.candidate(mean.count), candidate, fields, durable=False)
 
     payload = _payload("validate", experiment, options, DEV)
     jobs = [
-        Job({**payload, "model": str(shelf.candidate(size))}, experiment.logs / f"combine.{size}.log")
+        Job({**payload, "model": str(checkpoints.candidate(size))}, experiment.logs / f"combine.{size}.log")
         for size in sizes
     ]
     objectives = {sizes[outcome.index]: outcome.result["objective"] for outcome in pool.run(jobs)}
     best = max(sizes, key=lambda size: objectives[size] if math.isfinite(objectives[size]) else -math.inf)
-    chosen = read_model(shelf.candidate(best))
+    chosen = read_model(checkpoints.candidate(best))
     write_model(experiment.final, chosen.tensors, {**chosen.fields, "combined": best}, durable=True)
     say(
         f"{experiment.final} is the mean of the last {best} of {late[-1]} models: "
@@ -62,15 +62,18 @@ def _fitted_sum(
     experiment: Experiment, options: Options, late: range, pool: Pool, _features: Mapping[str, Any]
 ) -> None:
     """nnet2's: a weight for each layer of each model, fitted on some training data. Features are Kaldi's."""
-    shelf = Shelf(experiment.models)
+    checkpoints = Checkpoints(experiment.models)
     if options.num_epochs:
         payload = _payload("fit_combination", experiment, options, TRAIN)
-        payload |= {"models": [str(shelf.model(each)) for each in late], "output": str(experiment.final)}
+        payload |= {
+            "models": [str(checkpoints.model(each)) for each in late],
+            "output": str(experiment.final),
+        }
         payload["dev_features"] = str(experiment.features(DEV))
         (fit,) = pool.run([Job(payload, experiment.logs / "combine.log")])
         origin = f"combines the last {fit.result['models']} of {late[-1]} models"
     else:
-        model = read_model(shelf.model(0))
+        model = read_model(checkpoints.model(0))
         write_model(experiment.final, model.tensors, model.fields, durable=True)
         origin = f"is {options.init_model}"
     payload = _payload("validate", experiment, options, DEV) | {"model": str(experiment.final)}

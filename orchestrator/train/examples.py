@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from orchestrator.egs.chunks import (
+from orchestrator.base.tensors import Array
+from orchestrator.egs.index import Egs
+from orchestrator.egs.pieces import Pieces, evenly_spaced, in_length_order
+from orchestrator.egs.sections import Section
+from orchestrator.experiment.paths import TRAIN
+from orchestrator.networks.base import Network
+from orchestrator.objectives.lfmmi.batches import supervision_reader
+from orchestrator.objectives.nnet2.chunks import (
     NO_LABEL,
     FramePool,
     all_chunks,
@@ -17,16 +24,9 @@ from orchestrator.egs.chunks import (
     deal_piece,
     spread_evenly,
 )
-from orchestrator.egs.index import Egs
-from orchestrator.egs.pieces import Pieces, evenly_spaced, in_length_order
-from orchestrator.egs.sections import Section
-from orchestrator.experiment import TRAIN
-from orchestrator.tensors import Array
-from orchestrator.train.chain_batches import supervision_reader
-from orchestrator.train.device import Device
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch, host_buffer, read_ahead, read_minibatch
-from orchestrator.train.models.network import Network
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
+from orchestrator.runtime.minibatch import Minibatch, host_buffer, read_ahead, read_minibatch
 
 # For a pass that does not train, where the size of a minibatch changes only the speed.
 _WIDE_CHUNK_LABELS = 64

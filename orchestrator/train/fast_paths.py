@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from orchestrator.train.compiling import TURN
-from orchestrator.train.device import DTYPES
-from orchestrator.train.minibatch import Minibatch
+from orchestrator.runtime.compiling import TURN
+from orchestrator.runtime.device import DTYPES
+from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, Stepper
 
 # All are relative. The kernel reads the same logits as the plain path, and may round its gradient to 16 bits.

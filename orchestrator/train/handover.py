@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from orchestrator.base.shared_tensors import Attachments, Layout, SharedTensors
+from orchestrator.base.tensors import Array
 from orchestrator.errors import KorchError
-from orchestrator.shared_tensors import Attachments, Layout, SharedTensors
-from orchestrator.tensors import Array
-from orchestrator.train.checkpoint import read_model, write_model
-from orchestrator.train.lane import to_host
+from orchestrator.experiment.model_file import read_model, write_model
+from orchestrator.runtime.cache import to_host
 from orchestrator.train.merge_parts import checksums_of_parts
 
 # One for the loop to add up, while the next job's model goes into the other.

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.experiment import DEV
+from orchestrator.experiment.model_file import OPTIMIZER_PREFIX, write_model
+from orchestrator.experiment.paths import DEV
+from orchestrator.networks.base import Network
+from orchestrator.networks.build import build_network, network_class
+from orchestrator.objectives.losses import OBJECTIVES
+from orchestrator.optimizers.build import JobOptimizer, build_optimizer
+from orchestrator.runtime.cache import Lane, load, to_host
+from orchestrator.runtime.compiling import compile_layers
+from orchestrator.runtime.device import DTYPES
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.checkpoint import OPTIMIZER_PREFIX, write_model
-from orchestrator.train.compiling import compile_layers
-from orchestrator.train.device import DTYPES
 from orchestrator.train.examples import open_examples
 from orchestrator.train.handover import Handover, copy_state
-from orchestrator.train.lane import Lane, load, to_host
-from orchestrator.train.models import build_network, network_class
-from orchestrator.train.models.network import Network
-from orchestrator.train.objectives import OBJECTIVES
-from orchestrator.train.optimizers import JobOptimizer, build_optimizer
 from orchestrator.train.start import first_model
 from orchestrator.train.step import run_steps
 

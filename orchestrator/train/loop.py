@@ -13,27 +13,27 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
 
-from orchestrator import latency
-from orchestrator.console import say, warn
-from orchestrator.disk import require_space
+from orchestrator.base import latency
+from orchestrator.base.console import say, warn
+from orchestrator.base.disk import require_space
+from orchestrator.base.files import sync_file
+from orchestrator.base.records import append_record, drop_torn_line, read_records
+from orchestrator.base.shared_tensors import Attachments, can_share
+from orchestrator.base.tensors import TensorFile, checksum_of
 from orchestrator.errors import DamagedFileError, KorchError
-from orchestrator.experiment import TRAIN, Experiment
-from orchestrator.files import sync_file
-from orchestrator.monitor.accounts import Accountant
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model, write_model
+from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.timings import Accountant
+from orchestrator.networks.constraint import constrain
 from orchestrator.options import Options
-from orchestrator.records import append_record, drop_torn_line, read_records
-from orchestrator.schedule import Iteration
-from orchestrator.shared_tensors import Attachments, can_share
 from orchestrator.slots.pool import Job, Outcome, Pool
 from orchestrator.slots.timesheet import Timesheet
-from orchestrator.tensors import TensorFile, checksum_of
-from orchestrator.train.checkpoint import read_model, write_model
-from orchestrator.train.constraint import constrain
 from orchestrator.train.merge import Lent, Merger, Tensors, choose_jobs, find_bad_jobs
 from orchestrator.train.merge_parts import count_parts, join_parts
 from orchestrator.train.plan import TrainingPlan
+from orchestrator.train.schedule import Iteration
 from orchestrator.train.settings import job_settings, network_options
-from orchestrator.train.shelf import Shelf
 
 _MOST_FALLBACKS = 3
 # A shorter job is cheaper to run again after a kill than to force onto the disk.
@@ -82,7 +82,7 @@ class Trainer:
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._watcher = watcher
         self._accountant = accountant or Accountant(experiment, Timesheet())
-        self._shelf = Shelf(experiment.models)
+        self._checkpoints = Checkpoints(experiment.models)
         self._inputs = {"egs": str(experiment.egs), "features": str(experiment.features(TRAIN))}
         self._in_memory = latency.VARIABLE not in os.environ and can_share()
         self._merger, self._outboxes = Merger(shared=self._in_memory), Attachments()
@@ -105,7 +105,7 @@ class Trainer:
                     report(row, self._iterate(row))
                 return
             except DamagedFileError as error:
-                if not fallbacks_left or not Path(error.path).is_relative_to(self._shelf.directory):
+                if not fallbacks_left or not Path(error.path).is_relative_to(self._checkpoints.directory):
                     raise
                 warn(f"{error}. It will be made again.")
             finally:
@@ -113,7 +113,7 @@ class Trainer:
                 self._finish_tidying()
 
     def _resume(self, end: int) -> int:
-        newest = max(self._shelf.kept(), default=-1)
+        newest = max(self._checkpoints.kept(), default=-1)
         if newest >= end and end < len(self._plan.schedule):
             return end
         iteration, model = self._newest_sound_model(newest)
@@ -127,7 +127,7 @@ class Trainer:
         if iteration < end:
             self._check_space(iteration)
         drop_torn_line(self._experiment.jobs)
-        self._shelf.clear_jobs(sparing_from=iteration)
+        self._checkpoints.clear_jobs(sparing_from=iteration)
         self._finished = self._finished_jobs(iteration)
         self._watcher.resume(iteration, end)
         self._accountant.resume(iteration)
@@ -144,18 +144,18 @@ class Trainer:
         return 0, self._initialise()
 
     def _fall_back(self, damaged: int) -> tuple[int, TensorFile]:
-        earlier = (kept for kept in reversed(self._shelf.kept()) if 0 < kept < damaged)
+        earlier = (kept for kept in reversed(self._checkpoints.kept()) if 0 < kept < damaged)
         sound, model = next(
             ((kept, read) for kept in earlier if (read := self._sound_model(kept))), (0, None)
         )
         say(f"falling back to iteration {sound}")
-        self._shelf.rewind(sound)
+        self._checkpoints.rewind(sound)
         return sound, model or self._initialise()
 
     def _sound_model(self, iteration: int) -> TensorFile | None:
-        latency.eventually(self._shelf.model(iteration).exists)
+        latency.eventually(self._checkpoints.model(iteration).exists)
         try:
-            return read_model(self._shelf.model(iteration))
+            return read_model(self._checkpoints.model(iteration))
         except DamagedFileError as error:
             warn(str(error))
             return None
@@ -167,27 +167,27 @@ class Trainer:
             **self._options.model_dump(mode="json", include={"seed", "precision", "init_model"}),
             "network": network_options(self._options),
             "settings": job_settings(self._options),
-            "output": str(self._shelf.model(0)),
+            "output": str(self._checkpoints.model(0)),
         }
         (outcome,) = self._pool.run([Job(payload, self._experiment.logs / "nnet_init.log")])
         verb = "starts with" if self._plan.grows else "has"
         text = "the network {verb} {parameters:,} parameters, and trains in {precision}"
         say(text.format(verb=verb, **outcome.result))
-        return read_model(self._shelf.model(0))
+        return read_model(self._checkpoints.model(0))
 
     def _check_space(self, iteration: int) -> None:
         models = self._plan.most_models_on_disk(self._options.preserve_model_interval)
-        models -= len(list(self._shelf.directory.rglob("*.safetensors")))
-        size = max(self._shelf.model(iteration).stat().st_size, self._plan.least_model_bytes)
-        require_space(self._shelf.directory, models * size, "the checkpoints")
+        models -= len(list(self._checkpoints.directory.rglob("*.safetensors")))
+        size = max(self._checkpoints.model(iteration).stat().st_size, self._plan.least_model_bytes)
+        require_space(self._checkpoints.directory, models * size, "the checkpoints")
 
     def _finished_jobs(self, iteration: int) -> dict[int, Record]:
         """The jobs of this iteration that an interrupted run has left whole."""
         finished = {}
-        for record in read_records(self._experiment.jobs) if self._shelf.job_models(iteration) else ():
+        for record in read_records(self._experiment.jobs) if self._checkpoints.job_models(iteration) else ():
             if (record["iteration"], record["parent"]) != (iteration, self._parent.result()):
                 continue
-            if (path := self._shelf.job_model(iteration, record["job"])).exists():
+            if (path := self._checkpoints.job_model(iteration, record["job"])).exists():
                 try:
                     if read_model(path).checksum == record["checksum"]:
                         finished[record["job"]] = record
@@ -214,7 +214,7 @@ class Trainer:
         """Runs the jobs that have no record, and adds theirs. Returns those, the mean and its fields."""
         self._merger.begin(row.merge)
         for job, record in records.items():
-            self._merger.offer(job, record["objective"], self._shelf.job_model(row.iteration, job))
+            self._merger.offer(job, record["objective"], self._checkpoints.job_model(row.iteration, job))
         ran, waiting = [], [job for job in range(1, row.jobs + 1) if job not in records]
         shared = {"mark": self._mark, "seconds": _KEEP_JOBS_LONGER_THAN_SECONDS} if self._in_memory else None
         while True:
@@ -242,11 +242,11 @@ class Trainer:
             checksums[job] = outcome.result["parts"]
         chosen = self._judge(row, records)
         self._accountant.merging()
-        paths = [self._shelf.part(row.iteration, part) for part in range(parts)]
+        paths = [self._checkpoints.part(row.iteration, part) for part in range(parts)]
         payloads = [
             {
                 "task": "merge_part",
-                "models": [str(self._shelf.job_model(row.iteration, job)) for job in chosen],
+                "models": [str(self._checkpoints.job_model(row.iteration, job)) for job in chosen],
                 "checksums": [checksums[job][part] for job in chosen],
                 "part": part,
                 "parts": parts,
@@ -270,8 +270,8 @@ class Trainer:
             **self._inputs,
             **job_settings(self._options),
             "size": self._plan.size(row.iteration),
-            "model": str(self._shelf.model(row.iteration)),
-            "output": str(self._shelf.job_model(row.iteration, job)),
+            "model": str(self._checkpoints.model(row.iteration)),
+            "output": str(self._checkpoints.job_model(row.iteration, job)),
             "piece": row.first_piece + job - 1,
             "pieces_per_epoch": self._plan.pieces_per_epoch,
             "minibatch": row.minibatch,
@@ -286,7 +286,7 @@ class Trainer:
     def _model_of(self, row: Iteration, job: int, outcome: Outcome) -> Path | Lent | None:
         """None if it was in the memory of a worker that has died since."""
         if not (shared := outcome.result.get("shared")):
-            return self._shelf.job_model(row.iteration, job)
+            return self._checkpoints.job_model(row.iteration, job)
         if not (outbox := self._outboxes.get(shared["address"])):
             return None
         # In the recorder's turn, which by then has taken its checksum.
@@ -331,7 +331,7 @@ class Trainer:
         if len(bad) == len(objectives):
             raise KorchError(
                 f"every job of iteration {row.iteration} diverged: {bad[1]} (see {self._log(row, 1)}). "
-                f"The last good model is {self._shelf.model(row.iteration)}. To go on from it, lower "
+                f"The last good model is {self._checkpoints.model(row.iteration)}. To go on from it, lower "
                 f"initial_effective_lrate and add stage={row.iteration}."
             )
         for job, reason in bad.items():
@@ -366,14 +366,16 @@ class Trainer:
     ) -> set[int]:
         for record in records:
             record.result()
-        write_model(self._shelf.model(iteration), mean, fields, durable=False)
+        write_model(self._checkpoints.model(iteration), mean, fields, durable=False)
         return self._watcher.offer(iteration)
 
     def _tidy(self, newest: int, saved: Future[set[int]]) -> None:
         """Runs beside the next iteration. Nothing is removed until what replaces it is on the disk."""
         watched = saved.result()
-        sync_file(self._shelf.model(newest))
-        self._shelf.clean_up(newest, self._options.preserve_model_interval, {*self._plan.late, *watched})
+        sync_file(self._checkpoints.model(newest))
+        self._checkpoints.clean_up(
+            newest, self._options.preserve_model_interval, {*self._plan.late, *watched}
+        )
 
     def _finish_tidying(self) -> None:
         tidying, self._tidying = self._tidying, None

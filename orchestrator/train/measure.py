@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.egs.chain import read_graph_maker
-from orchestrator.egs.chunks import chunk_frames, chunk_width
 from orchestrator.kaldi.nnet2 import read_nnet2
+from orchestrator.networks.base import Network
+from orchestrator.networks.build import build_network
+from orchestrator.objectives.lfmmi.batches import Supervisor, chain_description
+from orchestrator.objectives.lfmmi.egs import read_graph_maker
+from orchestrator.objectives.nnet2 import weights as pnorm_weights
+from orchestrator.objectives.nnet2.chunks import chunk_frames, chunk_width
+from orchestrator.optimizers.build import build_optimizer
+from orchestrator.runtime.cache import Lane, load
+from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.minibatch import Minibatch, collate
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.chain_batches import Supervisor, chain_description
-from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
 from orchestrator.train.job import model_state
-from orchestrator.train.lane import Lane, load
-from orchestrator.train.minibatch import Minibatch, collate
-from orchestrator.train.models import build_network, pnorm_weights
-from orchestrator.train.models.network import Network
-from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.step import run_steps
 
 Payload = Mapping[str, Any]

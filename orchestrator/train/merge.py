@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.shared_tensors import SharedTensors, layout_of
-from orchestrator.tensors import Array, part_of
-from orchestrator.train.checkpoint import read_model
+from orchestrator.base.shared_tensors import SharedTensors, layout_of
+from orchestrator.base.tensors import Array, part_of
+from orchestrator.experiment.model_file import read_model
 
 # As in nnet3, in log-probability per frame.
 MAX_OBJECTIVE_GAP = 1.0

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.base.tensors import Array, checksum_of, part_of, read_part
 from orchestrator.errors import DamagedFileError
-from orchestrator.monitor.accounts import MERGE
+from orchestrator.experiment.model_file import FORMAT_VERSION, read_model, write_model
+from orchestrator.experiment.timings import MERGE
 from orchestrator.slots.worker import JobContext
-from orchestrator.tensors import Array, checksum_of, part_of, read_part
-from orchestrator.train.checkpoint import FORMAT_VERSION, read_model, write_model
 from orchestrator.train.merge import Mean
 
 # Writing the parts and reading them back takes as long as adding so many models.

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from orchestrator.base.wording import counted, counted_span
 from orchestrator.egs.index import StoredEgs
 from orchestrator.errors import KorchError
-from orchestrator.experiment import DEV, TRAIN, Experiment
+from orchestrator.experiment.checkpoints import late_models
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import Options
-from orchestrator.schedule import Iteration, count_iterations, count_pieces, iteration_at, make_schedule
-from orchestrator.slots.wording import counted, counted_span
-from orchestrator.train.shelf import late_models
+from orchestrator.train.schedule import Iteration, count_iterations, count_pieces, iteration_at, make_schedule
 
 # The best checkpoint, the one being scored, and the next.
 _HELD_FOR_EVALUATION = 3

@@ -7,24 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.egs.aligned import read_silent_pdfs
 from orchestrator.errors import InputError, KorchError
-from orchestrator.experiment import TRAIN
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.given import GivenFeatures
 from orchestrator.features.kinds import kind_of, kind_of_model, mismatch
-from orchestrator.init_model import network_file
 from orchestrator.kaldi.nnet2 import read_nnet2
+from orchestrator.networks.base import PlainNetwork, output_dim
+from orchestrator.networks.build import build_network
+from orchestrator.networks.user.loading import load_class
+from orchestrator.networks.user.source import is_user_module
+from orchestrator.objectives.lfmmi.batches import chain_description
+from orchestrator.objectives.nnet2 import weights as pnorm_weights
+from orchestrator.objectives.nnet2.egs import read_silent_pdfs
+from orchestrator.objectives.nnet2.lda import Lda
+from orchestrator.objectives.nnet2.weights import Model
+from orchestrator.recipe.init_model import network_file
+from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.chain_batches import chain_description
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.lane import Lane, to_host
-from orchestrator.train.lda import Lda
-from orchestrator.train.models import build_network, pnorm_weights
-from orchestrator.train.models.network import PlainNetwork, output_dim
-from orchestrator.train.models.pnorm_weights import Model
-from orchestrator.train.models.user.loading import load_class
 from orchestrator.train.transfer import transfer
-from orchestrator.user_module import is_user_module
 
 # As in get_lda.sh.
 _MOST_LDA_UTTERANCES = 10_000

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from orchestrator.networks.base import Network
+from orchestrator.optimizers.build import JobOptimizer
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import DTYPES
+from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.device import DTYPES
 from orchestrator.train.fast_paths import choose_paths
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch
-from orchestrator.train.models.network import Network
-from orchestrator.train.optimizers import JobOptimizer
 from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, SETTINGS, Stepper
 
 Payload = Mapping[str, Any]

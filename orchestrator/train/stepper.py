@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.console import warn
+from orchestrator.base.console import warn
+from orchestrator.networks.base import Dropout, Network
+from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
+from orchestrator.optimizers.build import JobOptimizer
+from orchestrator.runtime.augment import spec_augment
 from orchestrator.runtime.buckets import Bucket, Buckets
 from orchestrator.runtime.casts import call_in
+from orchestrator.runtime.compiling import compilers_turn
+from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.graphs import Graphs
+from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceLostError, OutOfMemoryError
-from orchestrator.train.augment import spec_augment
-from orchestrator.train.compiling import compilers_turn
-from orchestrator.train.device import DTYPES, Device, naming_faults
-from orchestrator.train.minibatch import Minibatch
-from orchestrator.train.models.network import Dropout, Network
-from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES
-from orchestrator.train.optimizers import JobOptimizer
 
 KERNEL, FUSED, GRAPH = "kernel", "fused", "graph"
 SETTINGS = ("precision", "dropout", "frequency_mask", "time_mask", "compile")

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.base.tensors import Array, TensorFile
 from orchestrator.errors import KorchError
-from orchestrator.tensors import Array, TensorFile
-from orchestrator.train.checkpoint import weights_of
-from orchestrator.train.models import build_network
-from orchestrator.train.models.network import output_dim
+from orchestrator.experiment.model_file import weights_of
+from orchestrator.networks.base import output_dim
+from orchestrator.networks.build import build_network
 
 
 def transfer(

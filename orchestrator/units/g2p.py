@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.tensors import Array
+from orchestrator.base.tensors import Array
 
 Phones = tuple[str, ...]
 

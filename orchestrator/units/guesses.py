@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import filterfalse, islice
 from pathlib import Path
 
-from orchestrator.corpus.alphabet import Spelling
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.base.files import read_record, write_record, write_text
 from orchestrator.corpus.text import is_marker
 from orchestrator.errors import DamagedFileError
-from orchestrator.files import read_record, write_record, write_text
+from orchestrator.units.alphabet import Spelling
+from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
 

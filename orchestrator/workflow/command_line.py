@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from orchestrator.config_file import names_in_file, read_config
-from orchestrator.console import warn
+from orchestrator.base.console import warn
 from orchestrator.errors import KorchError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
+from orchestrator.recipe.config_file import names_in_file, read_config
 
 _SETS = {"train", "dev", "test"}
 _PATHS = {name for name, field in Options.model_fields.items() if "Path" in str(field.annotation)}

@@ -15,29 +15,29 @@ from typing import Any
 
 from snakemake.exceptions import WorkflowError
 
-from orchestrator import latency
+from orchestrator.base import latency
+from orchestrator.base.console import say
 from orchestrator.cluster.allocation import reaches_other_hosts
+from orchestrator.cluster.ledger import cancel_leftovers
 from orchestrator.cluster.site import Site
-from orchestrator.console import say
 from orchestrator.errors import KorchError, explain
-from orchestrator.experiment import DEV, TRAIN
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.paths import DEV, TRAIN
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.monitor.publisher import Publisher
+from orchestrator.monitor.run_state import CARRY_ON, record_ending
 from orchestrator.options import STAGES, Stage
-from orchestrator.recipe import needs_download, resolve_options
+from orchestrator.recipe.resolve import needs_download, resolve_options
 from orchestrator.slots.cpus import usable_cores
+from orchestrator.stages.lending import locate
+from orchestrator.stages.position import position
+from orchestrator.stages.run_plan import RunPlan, read_failures
+from orchestrator.stages.steps import Step, plan_steps
+from orchestrator.staleness.run import Run, steps_through
 from orchestrator.workflow.command_line import check_arguments, check_typed, experiment_of, files_of_options
-from orchestrator.workflow.enrolment import cancel_leftovers
 from orchestrator.workflow.executor import ExecutorSettings
-from orchestrator.workflow.lending import locate
-from orchestrator.workflow.orders import Orders, read_failures
-from orchestrator.workflow.ownership import Ownership
-from orchestrator.workflow.position import position
-from orchestrator.workflow.publisher import Publisher
 from orchestrator.workflow.queueing import Queueing
 from orchestrator.workflow.quiet import quieten
-from orchestrator.workflow.run import Run, steps_through
-from orchestrator.workflow.stamps import Stamps
-from orchestrator.workflow.standing import CARRY_ON, record_ending
-from orchestrator.workflow.steps import Step, plan_steps
 
 _MOST_WORKERS = 4096
 
@@ -105,7 +105,7 @@ class Driver:
     def _plan(self) -> list[Step]:
         workflow = self._workflow
         if not workflow.is_main_process:
-            return Orders.read(self._experiment).steps
+            return RunPlan.read(self._experiment).steps
         if workflow.output_settings.dryrun and needs_download(self._options):
             say("the corpus has yet to be downloaded, so this shows one shard of each set")
             return plan_steps(self._options, {TRAIN: 1, DEV: 1})
@@ -149,11 +149,11 @@ class Driver:
                 self._pending = set(survey.pending)
                 if queueing:
                     queueing.check(self._due())
-                run.prepare(survey, self._gpus, queueing.enrolment if queueing else None)
+                run.prepare(survey, self._gpus, queueing.ledger if queueing else None)
                 run.forget_corpus()
                 with (
                     self._publishing(),
-                    queueing.enrolment.recorded(self._experiment) if queueing else nullcontext(),
+                    queueing.ledger.recorded(self._experiment) if queueing else nullcontext(),
                 ):
                     self._carry_out(partial(execute, **arguments))
                 for line in run.results():

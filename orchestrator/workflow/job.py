@@ -4,15 +4,15 @@ import os
 import sys
 from pathlib import Path
 
-from orchestrator.console import say
+from orchestrator.base.console import say
 from orchestrator.errors import DamagedFileError, KorchError, explain
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots.process import ONE_THREAD
-from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.arrival import await_inputs
-from orchestrator.workflow.orders import EXIT_REPORTED, Orders, report_failure
-from orchestrator.workflow.ownership import Ownership
-from orchestrator.workflow.stamps import Stamps
+from orchestrator.stages.actions import Actions
+from orchestrator.stages.run_plan import EXIT_REPORTED, RunPlan, report_failure
+from orchestrator.stages.visibility import await_inputs
 
 
 def main(root: str, name: str, threads: str) -> int:
@@ -22,7 +22,7 @@ def main(root: str, name: str, threads: str) -> int:
     try:
         with Ownership(experiment).serve():
             await_inputs(experiment, name)
-            orders = Orders.read(experiment)
+            orders = RunPlan.read(experiment)
             step = next(step for step in orders.steps if step.name == name)
             actions = Actions(orders, name, int(threads))
             products = getattr(actions, step.action)(**step.arguments)

@@ -4,16 +4,16 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from orchestrator.base.console import say
+from orchestrator.cluster.ledger import Ledger
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.site import Site
-from orchestrator.console import say
+from orchestrator.cluster.submission import Submission
 from orchestrator.errors import KorchError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
 from orchestrator.slots.request import SlotRequest
-from orchestrator.workflow.enrolment import Enrolment
-from orchestrator.workflow.steps import Step
-from orchestrator.workflow.submission import Submission
+from orchestrator.stages.steps import Step
 
 # These take a second or two, which is less than a trip through the queue.
 _LIGHT_ACTIONS = ("gather", "write_schedule", "gather_hypotheses", "score", "report")
@@ -29,9 +29,9 @@ class Queueing:
     ) -> None:
         self._experiment = experiment
         self.failures: list[str] = []
-        self.enrolment = Enrolment.new(site)
+        self.ledger = Ledger.new(site)
         self.steps = {step.name: step for step in steps}
-        self._queue = Queue(site, self.enrolment.family)
+        self._queue = Queue(site, self.ledger.family)
         self._wants_gpus = SlotRequest(gpus, 1, options.use_gpu).wants_gpus
 
     def check(self, steps: Iterable[Step]) -> None:

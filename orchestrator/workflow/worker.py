@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.heap import keep_freed_memory
+from orchestrator.base.latency import await_file
 from orchestrator.decode.forward import forward
 from orchestrator.evaluation.job import evaluate
-from orchestrator.experiment import Experiment
-from orchestrator.heap import keep_freed_memory
-from orchestrator.latency import await_file
+from orchestrator.experiment.paths import Experiment
+from orchestrator.objectives.nnet2.combine import fit_combination
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.runtime.device import Device, naming_faults
 from orchestrator.slots.stopwatch import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
+from orchestrator.stages.visibility import await_inputs
 from orchestrator.train import job
-from orchestrator.train.cpu import tune_for_cpu
-from orchestrator.train.device import Device, naming_faults
-from orchestrator.train.fit import fit_combination
-from orchestrator.train.lane import Lane
 from orchestrator.train.measure import measure
 from orchestrator.train.merge_parts import merge_part
-from orchestrator.workflow.arrival import await_inputs
 
 TASKS = {
     "initialise": job.initialise,

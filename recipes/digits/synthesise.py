@@ -18,9 +18,9 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from orchestrator.base.files import write_text
 from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.files import write_text
 
 DATA = Path(__file__).resolve().parent / "data"
 SEED = 0

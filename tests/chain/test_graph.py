@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from orchestrator.chain.tree import Tree
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.search import Searcher, Span, Weights
+from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.options import Options
+from orchestrator.units.lexicon import Lexicon
 
 LEXICON = Lexicon({"N": [("n",)], "NO": [("n", "o")], "ON": [("o", "n"), ("o", "n", "n")]})
 SIL, N, O, N_AFTER_O, O_AFTER_SIL = range(5)  # noqa: E741

@@ -22,13 +22,13 @@ import torch
 from torch.nn import functional
 
 from benchmarks.made_up import made_up_graphs
-from orchestrator.chain.packing import LEAK, Graph, pack_numerators
+from orchestrator.objectives.lfmmi.batches import Supervisor
+from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
 from orchestrator.runtime import path_sums
-from orchestrator.train.chain_batches import Supervisor
-from orchestrator.train.device import Device
-from orchestrator.train.forward_backward import PackedDenominator
-from orchestrator.train.minibatch import collate
-from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES
+from orchestrator.runtime.device import Device
+from orchestrator.runtime.forward_backward import PackedDenominator
+from orchestrator.runtime.minibatch import collate
+from orchestrator.runtime.packing import LEAK, Graph, pack_numerators
 from tests.chain.test_sums import graph_maker
 from tests.needs import require
 from tests.slots.processes import KORCH

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.egs.chain import write_graph_maker
+from orchestrator.base.tensors import write_tensors
 from orchestrator.egs.index import FORMAT_VERSION, StoredEgs
-from orchestrator.egs.numerators import write_numerators
 from orchestrator.errors import DamagedFileError
-from orchestrator.tensors import write_tensors
-from orchestrator.train.chain_batches import supervision_reader
-from orchestrator.train.device import Device
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import collate
+from orchestrator.objectives.lfmmi.batches import supervision_reader
+from orchestrator.objectives.lfmmi.egs import write_graph_maker
+from orchestrator.objectives.lfmmi.numerators import write_numerators
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
+from orchestrator.runtime.minibatch import collate
 from tests.chain.test_sums import graph_maker
 
 SETTINGS = {"leaky_hmm_coefficient": 0.1, "l2_regularize": 0.0, "xent_regularize": 0.1}

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.chain.graphs import GraphMaker
-from orchestrator.chain.packing import Graph, pack_numerators
-from orchestrator.chain.phone_lm import EDGE, SILENCE
-from orchestrator.corpus.lexicon import Lexicon
+from orchestrator.objectives.lfmmi.graphs import GraphMaker
+from orchestrator.objectives.lfmmi.loss import ChainMinibatch, chain_scores, chain_terms, lfmmi
+from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE
 from orchestrator.options import Options
-from orchestrator.train.device import Device
-from orchestrator.train.forward_backward import Denominator
-from orchestrator.train.minibatch import collate
-from orchestrator.train.objectives.lfmmi import ChainMinibatch, chain_scores, chain_terms, lfmmi
+from orchestrator.runtime.device import Device
+from orchestrator.runtime.forward_backward import Denominator
+from orchestrator.runtime.minibatch import collate
+from orchestrator.runtime.packing import Graph, pack_numerators
+from orchestrator.units.lexicon import Lexicon
 
 LEXICON = Lexicon({"A": [("a",), ("b", "a")], "B": [("b", "b")], "UNSAID": [("c",)]})
 WORDS = list(LEXICON.pronunciations)

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.networks.build import build_network
+from orchestrator.networks.constraint import constrain
+from orchestrator.objectives.lfmmi.batches import Supervisor
+from orchestrator.optimizers.build import build_optimizer
 from orchestrator.options import Options
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.minibatch import collate
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.chain_batches import Supervisor
-from orchestrator.train.constraint import constrain
-from orchestrator.train.device import DTYPES, Device
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import collate
-from orchestrator.train.models import build_network
-from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.settings import job_settings
 from orchestrator.train.step import run_steps
 from tests.chain.test_sums import graph_maker

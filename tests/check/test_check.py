@@ -15,9 +15,9 @@ import soundfile
 from orchestrator.check import overlap
 from orchestrator.cli import check as command
 from orchestrator.cli import plan
-from orchestrator.corpus.alphabet import MAX_CHARACTERS
 from orchestrator.errors import KorchError
 from orchestrator.kaldi.matrix import encode_matrix
+from orchestrator.units.alphabet import MAX_CHARACTERS
 from tests.units.spelling_rules import as_lines, make_up
 
 

@@ -12,22 +12,22 @@ import numpy as np
 import pytest
 import soundfile
 
+from orchestrator.base.files import digest_file
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import read_egs
 from orchestrator.errors import InputError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stored_facts import read_facts, write_facts
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
-from orchestrator.files import digest_file
 from orchestrator.kaldi.matrix import encode_matrix
-from orchestrator.recipe import read_inputs, resolve_options
-from orchestrator.stored_facts import read_facts, write_facts
-from orchestrator.workflow import run as run_module
-from orchestrator.workflow.facts import READING, audio
-from orchestrator.workflow.reading import tell_warnings
+from orchestrator.recipe.resolve import read_inputs, resolve_options
+from orchestrator.stages.facts import READING, audio
+from orchestrator.stages.reading import tell_warnings
+from orchestrator.staleness import run as run_module
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import soundfile
 
 from orchestrator.cli import check as command
 from orchestrator.corpus.problems import InputErrors, in_order
-from orchestrator.recipe import resolve_options
-from orchestrator.workflow.run import Run
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
 from tests.workflow.in_process import carry_out
 
 ROWS = range(40)

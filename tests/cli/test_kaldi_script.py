@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from orchestrator.cli import plan
 from orchestrator.cli.kaldi_script import read_script_call
 from orchestrator.errors import KorchError
+from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
 from orchestrator.options import Options, check_options
-from orchestrator.splicing import parse_splice_indexes
 from orchestrator.train.advice import Slots, advise, idle_share
 from orchestrator.train.plan import Amounts, plan_for
 from tests.workflow.in_process import OwnPool
@@ -183,7 +183,7 @@ def test_a_plan_of_an_nnet2_run_is_measured_on_a_slot_and_changes_nothing(kaldi_
 
 def test_a_plan_of_a_ctc_run_has_its_schedule_and_a_line_to_type(project, capsys, monkeypatch):
     monkeypatch.chdir(project.directory)
-    monkeypatch.setattr("orchestrator.workflow.forecast.open_pool", lambda *_: OwnPool())
+    monkeypatch.setattr("orchestrator.stages.forecast.open_pool", lambda *_: OwnPool())
     plan.main(["--resources", "gpu=2", *project.command()[1:]])
     output = capsys.readouterr().out
     assert "12 iterations of 2 to 4 jobs" in output and "2 GPUs" in output and "for the iterations" in output

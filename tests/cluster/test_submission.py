@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator import latency
+from orchestrator.base import latency
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.scheduler import SchedulerError, State
+from orchestrator.cluster.submission import Submission
 from orchestrator.errors import KorchError
-from orchestrator.experiment import Experiment
-from orchestrator.workflow.submission import Submission
+from orchestrator.experiment.paths import Experiment
 from tests.waiting import wait_until
 
 # Hangs the first time that it runs, and succeeds the second.

@@ -12,16 +12,16 @@ from orchestrator.cluster.allocation import AllocationSlots, reaches_other_hosts
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.tail import Tail
 from orchestrator.cluster.workers import QueueSlots
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.paths import Experiment
 from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.pool import Job, Pool, SlotRequest
-from orchestrator.workflow.ownership import Ownership
 from tests.cluster.throwaway import WITH_CLUSTER
 from tests.waiting import wait_until
 
 TOY = [sys.executable, str(Path(__file__).parent.parent / "slots/toy_worker.py")]
-ATTENDANT = [sys.executable, "-P", "-m", "orchestrator.workflow.attendant"]
+ATTENDANT = [sys.executable, "-P", "-m", "orchestrator.cluster.worker_job"]
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.corpus.alphabet import WORD_END, read_alphabet, spell
 from orchestrator.errors import InputError
+from orchestrator.units.alphabet import WORD_END, read_alphabet, spell
 
 
 def test_deepspeechs_file_is_read(tmp_path):

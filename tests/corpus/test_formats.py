@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
-from orchestrator.recipe import read_inputs, resolve_options
+from orchestrator.recipe.resolve import read_inputs, resolve_options
 
 HEADER = "wav_filename,wav_filesize,transcript\n"
 

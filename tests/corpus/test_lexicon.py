@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.corpus.case import case_of
-from orchestrator.corpus.lexicon import read_lexicon
 from orchestrator.errors import InputError
+from orchestrator.units.lexicon import read_lexicon
 
 EXPECTED = {"A": [("EY",), ("AH",)], "TWO": [("T", "UW")]}
 

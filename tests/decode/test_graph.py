@@ -4,10 +4,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.errors import InputError
+from orchestrator.units.lexicon import Lexicon
 
 LEXICON = Lexicon({"NO": [("n", "o")], "KNOW": [("n", "o")], "ON": [("o", "n")], "<s>": [("sil",)]})
 MODEL = """\\data\\

@@ -1,12 +1,12 @@
 import pytest
 
-from orchestrator.corpus.alphabet import Spelling, spell
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.decode.greedy import GreedySearcher, write_spellings
 from orchestrator.decode.search import Searcher, Span, Weights
 from orchestrator.decode.vocabulary import prepare_search
 from orchestrator.errors import InputError
 from orchestrator.options import Options
+from orchestrator.units.alphabet import Spelling, spell
+from orchestrator.units.lexicon import Lexicon
 from tests.decode.test_search import GRID, TRICKY, arpa_text, noise, spoken, unigram_graph
 
 PLAIN = Weights(1, 0)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.cli.score import main
-from orchestrator.decode.scorecard import Scorecard
-from orchestrator.decode.scoring import MAX_WORDS, align, count
 from orchestrator.errors import KorchError
+from orchestrator.scoring.alignment import MAX_WORDS, align, count
+from orchestrator.scoring.scorecard import Scorecard
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from orchestrator.decode.scoring import ErrorCounts, format_wer, score
 from orchestrator.decode.search import Weights
 from orchestrator.decode.sweep import choose_weights
 from orchestrator.errors import KorchError
+from orchestrator.scoring.alignment import ErrorCounts, format_wer, score
 
 
 def test_the_rate_is_over_the_corpus_not_a_mean_of_utterances():

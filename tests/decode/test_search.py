@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from orchestrator.corpus.lexicon import Lexicon, read_lexicon
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.errors import DamagedFileError, KorchError
+from orchestrator.units.lexicon import Lexicon, read_lexicon
 
 PLAIN = [Weights(1, 0)]
 GRID = [Weights(weight, penalty) for weight in (0.3, 1, 2.5) for penalty in (-3, 0, 2)]

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.cli import plan
-from orchestrator.defaults.fitted import fitted_defaults, fitted_to_ramp
 from orchestrator.errors import KorchError
 from orchestrator.options import Options
-from orchestrator.recipe import read_config
+from orchestrator.recipe.fitted import fitted_defaults, fitted_to_ramp
+from orchestrator.recipe.resolve import read_config
 from orchestrator.train.plan import Amounts, plan_for
 from tests.workflow.project import DIGITS, Project
 

@@ -1,4 +1,4 @@
-"""`python -m tests.defaults.test_kept` writes orchestrator/defaults/shipped_recipes.yaml from recipes/."""
+"""`python -m tests.defaults.test_kept` writes orchestrator/recipe/shipped_recipes.yaml from recipes/."""
 
 import copy
 import tarfile
@@ -11,15 +11,15 @@ import yaml
 from safetensors.numpy import load_file
 
 from orchestrator import options as options_module
-from orchestrator.defaults import tables
-from orchestrator.defaults.kept import kept_names
 from orchestrator.errors import KorchError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stored_facts import read_facts, write_facts
 from orchestrator.inference import Transcriber, export_model
 from orchestrator.options import Options
-from orchestrator.recipe import read_config, read_lineage, resolve_options
-from orchestrator.stored_facts import read_facts, write_facts
-from orchestrator.workflow.run import Run
+from orchestrator.recipe import tables
+from orchestrator.recipe.kept import kept_names
+from orchestrator.recipe.resolve import read_config, read_lineage, resolve_options
+from orchestrator.staleness.run import Run
 from tests.defaults.store_release import COMMANDS
 from tests.workflow.in_process import carry_out
 from tests.workflow.project import ROOT
@@ -70,7 +70,7 @@ def test_korch_knows_its_own_recipes():
 
 def test_every_option_has_a_value_for_experiments_that_are_older_than_it():
     missing = set(kept_names()) - set(tables.first_defaults("ctc"))
-    assert not missing, "add them to orchestrator/defaults/first.yaml"
+    assert not missing, "add them to orchestrator/recipe/first.yaml"
 
 
 def test_a_released_experiment_is_up_to_date_transcribes_and_exports(released, release):

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from orchestrator.corpus.lexicon import Lexicon
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import read_egs, write_egs
 from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
+from orchestrator.units.lexicon import Lexicon
 from tests.workflow.project import DIGITS
 
 LEXICON = Lexicon({"AB": [("a", "b"), ("b",)], "BA": [("b", "a")]})

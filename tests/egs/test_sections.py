@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.large_corpus import repeat_features
-from orchestrator import columns
+from orchestrator.base import columns
+from orchestrator.base.tensors import write_tensors
 from orchestrator.egs import sections
 from orchestrator.egs.index import read_egs
 from orchestrator.egs.sections import Section
+from orchestrator.experiment.model_file import read_model
 from orchestrator.features.store import FeatureSet
-from orchestrator.tensors import write_tensors
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.device import Device
+from orchestrator.networks.build import build_network
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
 from orchestrator.train.examples import open_examples
-from orchestrator.train.lane import Lane
-from orchestrator.train.models import build_network
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 60), st.integers(0, 3))

@@ -3,15 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.base.records import read_records, write_records
 from orchestrator.errors import KorchError
-from orchestrator.evaluation.history import History
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.history import History
+from orchestrator.experiment.model_file import read_model, weights_of
+from orchestrator.experiment.paths import Experiment
+from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.terminal import describe
 from orchestrator.options import Options, check_options
-from orchestrator.records import read_records, write_records
-from orchestrator.train.checkpoint import read_model, weights_of
-from orchestrator.train.shelf import Shelf
-from orchestrator.workflow.standing import look_at
 from tests.waiting import wait_until
 from tests.workflow.in_process import AmpleBudget, OwnSpareWorker
 
@@ -91,7 +91,7 @@ def test_a_short_run_on_every_core_has_its_curve_from_the_slots(finished, refere
     output = finished.run("train", stage=4, wer_every=3, cores=1)
     assert evaluated(finished)[-1] == 12 and len(evaluated(finished)) >= 2 and "after 12" in output
     assert not (finished.exp / "log/evaluator.log").exists()
-    assert set(Shelf(finished.exp / "train").kept()) <= {0, 4, 8, 10, 11, 12, best(finished)}
+    assert set(Checkpoints(finished.exp / "train").kept()) <= {0, 4, 8, 10, 11, 12, best(finished)}
     last = [read_model(each.exp / "train/12.safetensors").checksum for each in (finished, reference)]
     assert last[0] == last[1]
 
@@ -123,7 +123,7 @@ def test_early_stopping_needs_a_wer_and_on_a_small_sample_the_objective_too(
     experiment.models.mkdir()
     history, sample = History(experiment), {"of": 100, "objective": 10, "wer": utterances}
     for iteration, (count, objective) in enumerate(zip(errors, objectives, strict=True), 1):
-        Shelf(experiment.models).model(iteration).touch()
+        Checkpoints(experiment.models).model(iteration).touch()
         figures = {"errors": count, "wer": count, "objective": objective}
         history.add({"iteration": iteration, "conditions": "", "sample": sample, **figures})
     assert history.stopped_at(Options(early_stopping=2)) == stop
@@ -149,10 +149,10 @@ def test_a_block_ends_without_the_wer_that_is_not_ready(project, capsys):
 
 
 def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project):
-    worker, shelf = scripted({1: 30, 3: 20, 5: 10, 6: 10}), Shelf(project.exp / "train")
+    worker, checkpoints = scripted({1: 30, 3: 20, 5: 10, 6: 10}), Checkpoints(project.exp / "train")
     project.options |= {"wer_every": 1, "num_blocks": 3}
     project.run_here(worker, exit_stage=7)
-    assert best(project) == 5 and shelf.kept() == [0, 4, 5, 6, 7]
+    assert best(project) == 5 and checkpoints.kept() == [0, 4, 5, 6, 7]
     with (project.exp / "evaluations.jsonl").open("a") as stream:
         stream.write('{"iteration": 8, "err')
     project.run_here(worker, wer_every=0, exit_stage=10)
@@ -164,10 +164,10 @@ def test_the_best_checkpoint_is_kept_through_blocks_resumes_and_rewinds(project)
     project.run_here(worker, stage=4, target="egs")
     assert best(project) == 4 and evaluated(project) == [1, 2, 3, 4]
     project.run_here(scripted({7: 1}), exit_stage="combine")
-    assert best(project) == 7 and shelf.kept() == [0, 4, 7, 8, 10, 11, 12]
+    assert best(project) == 7 and checkpoints.kept() == [0, 4, 7, 8, 10, 11, 12]
 
     # Falling back from a damaged checkpoint is a rewind too.
-    os.truncate(shelf.model(10), 100)
+    os.truncate(checkpoints.model(10), 100)
     project.run_here(scripted({9: 0}), stage="combine", exit_stage="decode")
     assert best(project) == 9 and evaluated(project) == list(range(1, 13))
     project.run_here(worker, stage="train", target="egs")

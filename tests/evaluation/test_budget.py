@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.base.records import append_record, read_records, write_records
 from orchestrator.evaluation.background import BackgroundEvaluator
-from orchestrator.evaluation.history import History, with_wer
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.history import History, with_wer
+from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
-from orchestrator.records import append_record, read_records, write_records
-from orchestrator.schedule import make_schedule
+from orchestrator.train.schedule import make_schedule
 
 START_SECONDS = 2.5
 

@@ -12,9 +12,9 @@ import pytest
 from orchestrator.cli import check
 from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.errors import KorchError
+from orchestrator.experiment.model_file import read_model
 from orchestrator.features.kinds import kind_of_model
 from orchestrator.inference import Transcriber, export_model
-from orchestrator.train.checkpoint import read_model
 from tests.workflow import made_up_recipe as recipe
 from tests.workflow.made_up_recipe import FBANK, MFCC, compute, digits, write_features
 from tests.workflow.project import DIGITS, ROOT, Project

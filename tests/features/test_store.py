@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from orchestrator import columns
+from orchestrator.base import columns
 from orchestrator.corpus.audio import AudioReader
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.corpus.utterance import Utterance

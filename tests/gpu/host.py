@@ -9,8 +9,8 @@ import pynvml
 import torch
 
 from benchmarks.harness import hardware
+from orchestrator.runtime.device import Device
 from orchestrator.slots.inventory import Inventory
-from orchestrator.train.device import Device
 
 
 def version_of(name):

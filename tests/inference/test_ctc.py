@@ -17,10 +17,10 @@ from safetensors.numpy import load_file
 from orchestrator.cli import export, transcribe
 from orchestrator.corpus.table import read_table
 from orchestrator.decode.posteriors import read_shard
-from orchestrator.decode.scoring import score
 from orchestrator.errors import KorchError
 from orchestrator.features.store import FeatureSet
 from orchestrator.inference import Transcriber, export_model
+from orchestrator.scoring.alignment import score
 from tests.workflow.project import Project
 
 OPTIONS = {

@@ -6,11 +6,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from orchestrator.errors import KorchError
+from orchestrator.experiment import model_file as checkpoint
 from orchestrator.options import Options
-from orchestrator.recipe import resolve_options
-from orchestrator.train import checkpoint
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
 from orchestrator.train.settings import network_options
-from orchestrator.workflow.run import Run
 
 GIVEN = {"train": "data/train", "init_model": "start.safetensors"}
 

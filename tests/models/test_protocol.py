@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from orchestrator.errors import KorchError
+from orchestrator.networks.build import build_network
+from orchestrator.networks.user.source import check_defined, source_digest
 from orchestrator.options import check_options
-from orchestrator.train.models import build_network
-from orchestrator.user_module import check_defined, source_digest
 
 SHAPE = {
     "objective": "ctc",

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from orchestrator.errors import KorchError
+from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.inference import Transcriber, export_model
-from orchestrator.train.checkpoint import read_model, write_model
 from tests.workflow.project import Project
 
 SHORT = {"num_epochs": 2, "precision": "fp32", "preserve_model_interval": 1}

@@ -5,12 +5,12 @@ from collections import Counter
 
 import yaml
 
-from orchestrator.experiment import Experiment
-from orchestrator.monitor.accounts import account_for
+from orchestrator.base.records import read_records, write_records
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import account_for
 from orchestrator.options import Options
-from orchestrator.records import read_records, write_records
-from orchestrator.schedule import format_schedule, make_schedule
-from orchestrator.train.shelf import Shelf
+from orchestrator.train.schedule import format_schedule, make_schedule
 
 JOB_SECONDS = 30
 
@@ -48,7 +48,7 @@ def fabricate(root, slots=4, pieces=4375, done=1.0, busy=0.99):
     experiment.schedule.write_text(format_schedule(schedule))
     experiment.config.write_text(yaml.safe_dump(options.model_dump(mode="json"), sort_keys=False))
     experiment.models.mkdir()
-    Shelf(experiment.models).model(len(accounts)).touch()
+    Checkpoints(experiment.models).model(len(accounts)).touch()
     return experiment
 
 

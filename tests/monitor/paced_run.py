@@ -14,18 +14,18 @@ from types import SimpleNamespace
 import numpy as np
 import yaml
 
-from orchestrator.experiment import Experiment
-from orchestrator.monitor.accounts import Accountant
-from orchestrator.monitor.board import Board
+from orchestrator.experiment.board import Board
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.model_file import write_model
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import Accountant
 from orchestrator.options import Options
-from orchestrator.schedule import format_schedule, make_schedule
 from orchestrator.slots.pool import Pool, SlotRequest
 from orchestrator.slots.timesheet import Timesheet
-from orchestrator.train.checkpoint import write_model
 from orchestrator.train.loop import Trainer
 from orchestrator.train.plan import TrainingPlan
-from orchestrator.train.shelf import Shelf
-from orchestrator.workflow.ownership import Ownership
+from orchestrator.train.schedule import format_schedule, make_schedule
 
 ROOT = Path(__file__).parents[2]
 OPTIONS = {"num_jobs_initial": 2, "num_jobs_final": 2, "num_epochs": 1, "samples_per_iter": 1000}
@@ -66,7 +66,7 @@ def train(exp, pace, frames, gpus=0, cores=2, megabytes=0.001, **given):
     pieces = max(frames // options.samples_per_iter, options.num_jobs_final)
     plan = TrainingPlan(frames, pieces, make_schedule(options, pieces, ()), range(0))
     weights = {"weights": np.zeros(int(megabytes * 250_000), np.float32)}
-    write_model(Shelf(experiment.models).model(0), weights, {"precision": "fp32"}, durable=False)
+    write_model(Checkpoints(experiment.models).model(0), weights, {"precision": "fp32"}, durable=False)
     experiment.schedule.write_text(format_schedule(plan.schedule))
     experiment.config.write_text(yaml.safe_dump(options.model_dump(mode="json")))
     worker = [sys.executable, "-m", "tests.monitor.paced_worker", json.dumps(pace), exp]

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.experiment import Experiment
-from orchestrator.monitor.accounts import account_for
-from orchestrator.monitor.board import Board
+from orchestrator.experiment.board import Board
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.timings import account_for
 from orchestrator.monitor.usage import CAUSES, Usage
 from orchestrator.monitor.verdict import Setting, judge
 from orchestrator.options import Options
-from orchestrator.schedule import in_whole_waves, make_schedule
 from orchestrator.slots.pool import Job, Pool, SlotRequest
 from orchestrator.slots.timesheet import Timesheet
+from orchestrator.train.schedule import in_whole_waves, make_schedule
 from tests.slots.processes import TOY_WORKER
 
 
@@ -192,7 +192,7 @@ def test_the_advised_job_counts_fill_every_wave(first, rise, slots):
 
 def test_the_board_shows_a_merge_that_begins_just_after_a_post(tmp_path, monkeypatch):
     now = 100.0
-    monkeypatch.setattr("orchestrator.monitor.board.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("orchestrator.experiment.board.time", SimpleNamespace(monotonic=lambda: now))
     board = Board(Experiment(tmp_path))
     sheet = Timesheet(board.post)
     sheet.line(0).become("busy", "train.0.1")

@@ -3,12 +3,12 @@ import pty
 import subprocess
 import sys
 
-from orchestrator.slots.wording import format_duration
+from orchestrator.base.wording import format_duration
 
 SHOW = """
 from orchestrator.monitor.progress import show_progress
 from orchestrator.options import Options
-from orchestrator.schedule import make_schedule
+from orchestrator.train.schedule import make_schedule
 schedule = make_schedule(Options(), 10)
 with show_progress(schedule) as report:
     for row in schedule:

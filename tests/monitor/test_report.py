@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.monitor.report import render_report, write_report
+from orchestrator.monitor.run_state import look_at
 from orchestrator.options import Options
-from orchestrator.workflow.standing import look_at
 from tests.monitor.browser import DESKTOP, PHONE, chromium, open_page
 
 SCRIPT = "<script>alert(1)</script>"

@@ -10,15 +10,15 @@ from itertools import groupby
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from orchestrator.base.records import read_records, write_records
 from orchestrator.cli.status import main
 from orchestrator.errors import KorchError
 from orchestrator.monitor.events import EventLog
+from orchestrator.monitor.publisher import Publisher
 from orchestrator.monitor.report import render_report
+from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.status import Standing, Status
-from orchestrator.records import read_records, write_records
-from orchestrator.workflow.publisher import Publisher
-from orchestrator.workflow.standing import look_at
-from orchestrator.workflow.steps import Step
+from orchestrator.stages.steps import Step
 from tests.monitor.long_experiment import as_released, fabricate
 from tests.slots.processes import KORCH
 from tests.waiting import wait_until

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from orchestrator.monitor.run_state import look_at
 from orchestrator.slots.cpus import usable_cores
-from orchestrator.workflow.standing import look_at
 from tests.monitor import paced_run
 from tests.needs import require
 from tests.slots.processes import Launcher

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from orchestrator import recipe
 from orchestrator.errors import InputError
-from orchestrator.recipe import read_inputs, resolve_options
+from orchestrator.recipe import resolve as recipe
+from orchestrator.recipe.resolve import read_inputs, resolve_options
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import KorchError
-from orchestrator.recipe import read_inputs, resolve_options
+from orchestrator.recipe.resolve import read_inputs, resolve_options
 
 
 @pytest.fixture

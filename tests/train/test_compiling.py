@@ -8,12 +8,12 @@ from torch._dynamo.testing import CompileCounter
 from torch._inductor.exc import InvalidCxxCompiler
 
 from orchestrator.errors import KorchError
+from orchestrator.networks.base import Dropout
+from orchestrator.networks.build import build_network
+from orchestrator.objectives.losses import OBJECTIVES
+from orchestrator.runtime import compiling
 from orchestrator.runtime.graphs import Graphs
 from orchestrator.runtime.noise import Noise
-from orchestrator.train import compiling
-from orchestrator.train.models import build_network
-from orchestrator.train.models.network import Dropout
-from orchestrator.train.objectives import OBJECTIVES
 from tests.train.test_step import DESCRIPTION, new_network, train
 
 

@@ -3,7 +3,7 @@ import sys
 
 PROBE = """
 import resource, threading, torch
-from orchestrator.train.cpu import tune_for_cpu
+from orchestrator.runtime.cpu import tune_for_cpu
 
 def step():
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -29,7 +29,7 @@ def test_a_tuned_worker_multiplies_in_true_fp32_and_reuses_its_memory():
 OPENBLAS_PROBE = """
 import numpy as np, pytest, torch
 from unittest import mock
-from orchestrator.train import cpu
+from orchestrator.runtime import cpu
 
 def products():
     random = torch.Generator().manual_seed(0)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from orchestrator.errors import KorchError
+from orchestrator.runtime.device import Device
 from orchestrator.slots.protocol import DeviceBusyError, DeviceUnusableError
-from orchestrator.train.device import Device
 
 
 @pytest.fixture

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from benchmarks.made_up import made_up_graphs, made_up_job
+from orchestrator.networks.build import build_network
+from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
+from orchestrator.optimizers.build import build_optimizer
 from orchestrator.options import Options
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.graphs import Graphs
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
-from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.lane import Lane
-from orchestrator.train.models import build_network
-from orchestrator.train.objectives import KERNEL_OBJECTIVES, OBJECTIVES
-from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.settings import job_settings
 from orchestrator.train.step import run_steps
 from tests.train import recording, test_pnorm

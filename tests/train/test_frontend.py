@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from orchestrator.train.models.frontend import FrontEnd
+from orchestrator.networks.subsampling import FrontEnd
 
 
 def front_end(dim, channels, subsampling=3):

@@ -10,20 +10,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator import latency
+from orchestrator.base import latency
+from orchestrator.base.shared_tensors import Attachments, SharedTensors
 from orchestrator.errors import DamagedFileError
-from orchestrator.shared_tensors import Attachments, SharedTensors
+from orchestrator.experiment.model_file import read_model
+from orchestrator.runtime.cache import Lane
 from orchestrator.slots.worker import JobContext
 from orchestrator.train import job, loop
-from orchestrator.train.checkpoint import read_model
 from orchestrator.train.handover import Handover, copy_state
-from orchestrator.train.lane import Lane
 from orchestrator.train.merge_parts import count_parts, join_parts, merge_part
 from orchestrator.train.step import run_steps
 from orchestrator.workflow.worker import TASKS
 from tests.workflow.project import Project
 
-OWNER = """from orchestrator.shared_tensors import SharedTensors
+OWNER = """from orchestrator.base.shared_tensors import SharedTensors
 shared = SharedTensors.create({"a": ("<f4", (3,))})
 shared.tensors["a"][:] = 1, 2, 3
 print(*shared.address, flush=True)

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.experiment.checkpoints import Checkpoints, late_models
 from orchestrator.train.combine import candidate_sizes
 from orchestrator.train.merge import Lent, Mean, Merger, choose_jobs, find_bad_jobs
-from orchestrator.train.shelf import Shelf, late_models
 from tests.waiting import wait_until
 
 
@@ -94,8 +94,8 @@ def test_the_combination_draws_on_the_second_half_at_most():
 
 
 def test_clean_up_keeps_what_kaldi_keeps(tmp_path):
-    shelf = Shelf(tmp_path)
+    checkpoints = Checkpoints(tmp_path)
     for iteration in range(251):
-        shelf.model(iteration).touch()
-    shelf.clean_up(250, 100, range(245, 247))
-    assert shelf.kept() == [0, 100, 200, 245, 246, 249, 250]
+        checkpoints.model(iteration).touch()
+    checkpoints.clean_up(250, 100, range(245, 247))
+    assert checkpoints.kept() == [0, 100, 200, 245, 246, 249, 250]

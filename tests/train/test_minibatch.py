@@ -8,10 +8,10 @@ import torch
 
 from orchestrator.egs.index import write_index
 from orchestrator.features.store import FeatureSet
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import Device
+from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
 from orchestrator.train import examples
-from orchestrator.train.device import Device
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import Minibatch, collate, read_ahead
 from tests.features.test_store import build, ready_made
 
 CPU = Device("cpu")

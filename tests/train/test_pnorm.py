@@ -4,21 +4,29 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.egs.chunks import NO_LABEL, FramePool, chunk_frames, count_labels, deal_piece, spread_evenly
 from orchestrator.egs.index import Egs
 from orchestrator.kaldi.matrix import encode_matrix, write_entry
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2, write_nnet2
+from orchestrator.networks.build import build_network
+from orchestrator.objectives.nnet2 import weights as pnorm_weights
+from orchestrator.objectives.nnet2.chunks import (
+    NO_LABEL,
+    FramePool,
+    chunk_frames,
+    count_labels,
+    deal_piece,
+    spread_evenly,
+)
+from orchestrator.objectives.nnet2.lda import Lda
+from orchestrator.objectives.nnet2.loss import ce
+from orchestrator.optimizers.build import build_optimizer
+from orchestrator.optimizers.preconditioner import Preconditioner, finish_minibatch, reestimate
 from orchestrator.options import Options
+from orchestrator.runtime.cache import Lane, load, to_host
+from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.minibatch import collate
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.device import DTYPES, Device
 from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.lane import Lane, load, to_host
-from orchestrator.train.lda import Lda
-from orchestrator.train.minibatch import collate
-from orchestrator.train.models import build_network, pnorm_weights
-from orchestrator.train.objectives.ce import ce
-from orchestrator.train.optimizers import build_optimizer
-from orchestrator.train.preconditioner import Preconditioner, finish_minibatch, reestimate
 from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.step import run_steps
 from tests.kaldi.archives import read_matrices

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.train.device import Device
-from orchestrator.train.models import build_network
+from orchestrator.networks.build import build_network
+from orchestrator.runtime.device import Device
 from tests.chain import test_tdnnf
 from tests.slots.processes import KORCH
 from tests.train import test_pnorm, test_step

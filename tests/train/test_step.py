@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from orchestrator.networks.build import build_network
+from orchestrator.optimizers.build import build_optimizer
+from orchestrator.optimizers.muon import Optimizer, orthogonalise
+from orchestrator.runtime.augment import spec_augment
+from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.device import DTYPES, Device, naming_faults
+from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
-from orchestrator.train.augment import spec_augment
-from orchestrator.train.device import DTYPES, Device, naming_faults
-from orchestrator.train.lane import Lane
-from orchestrator.train.minibatch import collate
-from orchestrator.train.models import build_network
-from orchestrator.train.optimizer import Optimizer, orthogonalise
-from orchestrator.train.optimizers import build_optimizer
 from orchestrator.train.step import run_steps
 
 DESCRIPTION = {

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.lexicon import Lexicon, read_lexicon
 from orchestrator.units.g2p import G2p
 from orchestrator.units.guesses import FEWEST_ENTRIES, Guesser
+from orchestrator.units.lexicon import Lexicon, read_lexicon
 from tests.units.spelling_rules import make_up
 
 

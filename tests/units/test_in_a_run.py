@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.defaults import kept
 from orchestrator.egs.index import read_egs
 from orchestrator.errors import InputError
-from orchestrator.experiment import Experiment
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stored_facts import read_facts, write_facts
 from orchestrator.inference import export_model
-from orchestrator.stored_facts import read_facts, write_facts
+from orchestrator.recipe import kept
 from orchestrator.units import g2p
 from tests.units.spelling_rules import as_lines, make_up, pronounce
 

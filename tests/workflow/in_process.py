@@ -4,12 +4,12 @@ from contextlib import AbstractContextManager
 from unittest import mock
 
 from orchestrator.evaluation.budget import Budget
+from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots.pool import Job, Outcome
 from orchestrator.slots.worker import JobContext
-from orchestrator.workflow.actions import Actions
-from orchestrator.workflow.orders import Orders
-from orchestrator.workflow.run import steps_through
-from orchestrator.workflow.stamps import Stamps
+from orchestrator.stages.actions import Actions
+from orchestrator.stages.run_plan import RunPlan
+from orchestrator.staleness.run import steps_through
 
 
 class OwnPool(AbstractContextManager):
@@ -80,7 +80,7 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
         mock.patch("orchestrator.evaluation.background.Budget", spare_worker.budget),
     ):
         for step in steps:
-            actions = Actions(Orders.read(run.experiment), step.name, 1)
+            actions = Actions(RunPlan.read(run.experiment), step.name, 1)
             products = getattr(actions, step.action)(**step.arguments)
             Stamps(run.experiment).write(step.name, products, actions.notes)
     return [step.name for step in steps]

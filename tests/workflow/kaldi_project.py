@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.cli.flags import as_flags
 from orchestrator.cli.kaldi_script import read_script_call
 from orchestrator.kaldi.matrix import encode_matrix, write_entry
-from orchestrator.workflow.run import Run
+from orchestrator.staleness.run import Run
 from tests.workflow.in_process import carry_out
 
 # 6 iterations of 2 or 3 jobs. Iteration 1 adds a layer, and iteration 4 mixes up.

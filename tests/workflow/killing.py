@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from orchestrator.train.shelf import Shelf
+from orchestrator.experiment.checkpoints import Checkpoints
 from tests.waiting import wait_until
 from tests.workflow.project import kill
 
@@ -80,10 +80,10 @@ def _kill(project, driver, way, random):
 
 def _lose_unsynced_files(project, random):
     """What a power loss can do to the files that korch has not forced onto the disk."""
-    shelf = Shelf(project.exp / "train")
-    unsynced = [*shelf.directory.glob("jobs/*"), *project.exp.glob("jobs.jsonl")]
-    if shelf.kept() and not (project.exp / "stamps/train.last.done").exists():
-        unsynced.append(shelf.model(shelf.kept()[-1]))
+    checkpoints = Checkpoints(project.exp / "train")
+    unsynced = [*checkpoints.directory.glob("jobs/*"), *project.exp.glob("jobs.jsonl")]
+    if checkpoints.kept() and not (project.exp / "stamps/train.last.done").exists():
+        unsynced.append(checkpoints.model(checkpoints.kept()[-1]))
     for path in unsynced:
         size = path.stat().st_size
         os.truncate(path, random.randrange(size + 1))

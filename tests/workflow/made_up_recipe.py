@@ -17,7 +17,7 @@ from orchestrator.kaldi.matrix import encode_matrix, write_entry
 from orchestrator.kaldi.stream import BINARY_MARK
 from orchestrator.kaldi.table import write_table
 from orchestrator.kaldi.transitions import HmmState, TransitionModel
-from orchestrator.workflow.run import Run
+from orchestrator.staleness.run import Run
 from tests.workflow.in_process import carry_out
 from tests.workflow.project import DIGITS, ROOT
 

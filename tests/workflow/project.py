@@ -15,8 +15,8 @@ import soundfile
 from safetensors.numpy import load_file
 
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
-from orchestrator.recipe import resolve_options
-from orchestrator.workflow.run import Run
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
 from tests.workflow.in_process import OwnSpareWorker, carry_out
 
 ROOT = Path(__file__).parent.parent.parent

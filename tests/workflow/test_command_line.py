@@ -2,7 +2,7 @@ import pytest
 from snakemake.cli import parse_config
 
 from orchestrator.errors import KorchError
-from orchestrator.recipe import resolve_options
+from orchestrator.recipe.resolve import resolve_options
 from orchestrator.workflow.command_line import check_typed
 
 

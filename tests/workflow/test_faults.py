@@ -4,9 +4,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from orchestrator.train.checkpoint import read_model
-from orchestrator.train.shelf import Shelf
-from orchestrator.workflow.standing import look_at
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.model_file import read_model
+from orchestrator.monitor.run_state import look_at
 from tests.needs import require
 from tests.waiting import wait_until
 
@@ -103,7 +103,7 @@ def test_a_small_disk_is_refused_and_a_full_one_loses_nothing(project, small_dis
     driver = project.start("combine", cores=1)
     wait_until((project.directory / "fault.5.1.0").exists)
     # Clean-up follows the newest checkpoint, and would free some space.
-    wait_until(lambda: Shelf(project.exp / "train").kept() == [0, 4, 5])
+    wait_until(lambda: Checkpoints(project.exp / "train").kept() == [0, 4, 5])
     small_disk(0)
     (project.directory / "go").touch()
     assert driver.wait(timeout=120) == 1

@@ -12,7 +12,7 @@ from orchestrator.errors import KorchError
 from orchestrator.features.given import GivenFeatures
 from orchestrator.kaldi.alignments import read_alignments
 from orchestrator.kaldi.nnet2 import read_nnet2
-from orchestrator.workflow.run import Run
+from orchestrator.staleness.run import Run
 from tests.kaldi.archives import read_matrices
 
 CHANCE = -np.log(728)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import KorchError
-from orchestrator.recipe import resolve_options
-from orchestrator.workflow.kaldi_recipe import KaldiRecipe
+from orchestrator.objectives.nnet2.inputs import KaldiRecipe
+from orchestrator.recipe.resolve import resolve_options
 from tests.workflow import made_up_recipe as recipe
 
 WAYS = {

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
+from orchestrator.monitor.run_state import look_at
 from orchestrator.options import STAGES
-from orchestrator.workflow.standing import look_at
 from tests.waiting import wait_until
 from tests.workflow.killing import run_with_kills
 from tests.workflow.project import Project, cleaning_up, kill

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from orchestrator.train.shelf import Shelf
+from orchestrator.experiment.checkpoints import Checkpoints
 
 
 def test_an_experiment_has_the_documented_files(reference):
@@ -24,7 +24,7 @@ def test_an_experiment_has_the_documented_files(reference):
         assert "Overall average objective function is" in log and "# Ended (code 0)" in log
     frames = sum(int(line.split()[1]) for line in (exp / "features/train/utt2num_frames").open())
     assert sum(record["frames"] for record in records) == 6 * frames
-    assert Shelf(exp / "train").kept() == [0, 4, 8, 10, 11, 12]
+    assert Checkpoints(exp / "train").kept() == [0, 4, 8, 10, 11, 12]
     assert not list((exp / "train/jobs").iterdir())
 
     ids = [line.split()[0] for line in (reference.directory / "data/test/text").open()]

@@ -9,10 +9,10 @@ import pytest
 import soundfile
 
 from orchestrator.errors import KorchError
+from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import STAGES
-from orchestrator.recipe import resolve_options
-from orchestrator.workflow.run import Run
-from orchestrator.workflow.stamps import Stamps
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
 from tests.workflow.project import ROOT
 
 

@@ -22,8 +22,9 @@ def install(faults):
     import torch
 
     from orchestrator.evaluation import job as evaluation
+    from orchestrator.runtime import device
     from orchestrator.slots.worker import _Server
-    from orchestrator.train import device, job
+    from orchestrator.train import job
 
     directory = Path(faults["directory"])
     open_device, train = device.Device.__init__, job.train
@@ -117,7 +118,7 @@ if "orchestrator.workflow.job" in sys.orig_argv and "evaluations" in os.environ[
 
 def show_files_late(seconds):
     """Whatever another process has written less than `seconds` ago is missing, as it can be on NFS."""
-    from orchestrator import tensors
+    from orchestrator.base import tensors
 
     exists, replace, safe_open, own = Path.exists, Path.replace, tensors.safe_open, set()
 

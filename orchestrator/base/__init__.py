@@ -1,0 +1,1 @@
+"""Files, memory and the terminal. Nothing here knows of speech."""

@@ -1,0 +1,1 @@
+"""One experiment's directory and its state."""

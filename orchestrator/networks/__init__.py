@@ -1,0 +1,1 @@
+"""The networks that an objective can train."""

@@ -1,0 +1,108 @@
+"""What the trainer and the decoder need of a network."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.base.tensors import Array
+from orchestrator.objectives.lfmmi.loss import chain_scores
+from orchestrator.runtime.noise import Noise
+
+_LAYERS_IN_A_DRAW = 8
+
+
+class Dropout:
+    """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance.
+
+    One serves one pass, through layers of one width.
+    """
+
+    def __init__(self, proportion: float, noise: Noise) -> None:
+        self._proportion, self._noise = proportion, noise
+        self._factors: list[Tensor] = []
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if not self._factors:
+            draws = self._noise.uniform(_LAYERS_IN_A_DRAW * hidden.shape[2])[:, None]
+            factors = draws.mul_(4 * self._proportion).add_(1 - 2 * self._proportion)
+            self._factors = list(factors.to(hidden.dtype).chunk(_LAYERS_IN_A_DRAW, 2))
+        return hidden * self._factors.pop()
+
+
+def output_dim(description: Mapping[str, Any]) -> int:
+    """CTC has a blank besides its units, and LF-MMI two outputs for each pdf."""
+    return int(2 * description["num_pdfs"] if _is_chain(description) else len(description["units"]) + 1)
+
+
+def _is_chain(description: Mapping[str, Any]) -> bool:
+    return description.get("objective") == "lfmmi"
+
+
+class Network(nn.Module):
+    """Maps features [utterance, frame, dim] to logits [utterance, output frame, unit].
+
+    `forward(features, output_frames, dropout=None)` must not let padding change an utterance's output.
+    """
+
+    margins = 0, 0
+    """Frames before and after those of the outputs that `features` must bring."""
+    capturable = True
+    """Whether a training pass can be replayed, which runs none of its Python."""
+    runs_in_16_bits = False
+    """Whether it trains as well with every weight cast as under autocast."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.subsampling: int = description["frame_subsampling_factor"]
+        self._chain, self._xent_weight = _is_chain(description), description.get("xent_score_weight", 0.0)
+
+    @property
+    def label_stride(self) -> int:
+        """How many frames apart the labels of a chunk are, and so the outputs for it."""
+        return 1
+
+    @staticmethod
+    def grown(
+        description: Mapping[str, Any], weights: Mapping[str, Array], size: Mapping[str, Any], seed: int
+    ) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The model at the `size` that the training plan gives for an iteration."""
+        return dict(description), dict(weights)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """What the decoder reads."""
+        return chain_scores(logits, self._xent_weight) if self._chain else logits.log_softmax(2)
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Surrounds a step, for a network that draws random numbers of its own."""
+        return nullcontext()
+
+    def after_step(self, steps: int) -> None:
+        """Follows each step of the optimiser, for weights that have a constraint."""
+
+    def finish(self, posteriors: Iterable[Tensor]) -> None:
+        """Last touches to a combined model, given its posteriors [frame, unit] on some training data."""
+
+
+class PlainNetwork(Network):
+    """One that scales its input to a deviation of 1, and starts from random weights."""
+
+    input_scale: Tensor
+    output: nn.Linear
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        super().__init__(description)
+        self.register_buffer("input_scale", torch.ones(description["feature_dim"]))
+
+    def initialise(self, generator: torch.Generator) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                bound = layer.in_features**-0.5
+                nn.init.uniform_(layer.weight, -bound, bound, generator)
+                nn.init.uniform_(layer.bias, -bound, bound, generator)
+
+    def hidden_matrices(self) -> set[str]:
+        matrices = (item for item in self.named_parameters() if item[1].ndim == 2)
+        return {name for name, matrix in matrices if matrix is not self.output.weight}

@@ -1,0 +1,1 @@
+"""What training maximises. Each has its own folder."""

@@ -1,0 +1,1 @@
+"""Lattice-free MMI from a flat start."""

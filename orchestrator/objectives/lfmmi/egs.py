@@ -1,0 +1,50 @@
+"""Egs for LF-MMI. An example's labels are its words, from which its numerator graph is made."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from orchestrator.base.console import say
+from orchestrator.egs.index import write_egs
+from orchestrator.egs.labels import ChainSpeller
+from orchestrator.experiment.paths import TRAIN
+from orchestrator.features.store import FeatureSet
+from orchestrator.objectives.lfmmi.graphs import GraphMaker
+from orchestrator.objectives.lfmmi.numerators import write_numerators
+from orchestrator.options import Options
+from orchestrator.units.lexicon import Lexicon
+
+_GRAPHS_FILE = "chain.safetensors"
+
+
+def write_chain_egs(
+    directory: Path,
+    sets: Mapping[str, FeatureSet],
+    texts: Mapping[str, Mapping[str, Sequence[str]]],
+    lexicon: Lexicon,
+    options: Options,
+) -> list[Path]:
+    used = {word for text in texts.values() for words in text.values() for word in words}
+    vocabulary = sorted(used & lexicon.pronunciations.keys())
+    speller = ChainSpeller(lexicon, vocabulary)
+    subsampling = options.frame_subsampling_factor
+    written = []
+    for name, features in sets.items():
+        written += write_egs(directory, name, features, texts[name], lexicon, subsampling, speller)
+    maker = GraphMaker.estimate(lexicon, texts[TRAIN].values(), vocabulary, options)
+    graph, _ = maker.denominator()
+    say(
+        f"the chain model has {maker.tree.num_pdfs:,} pdfs, and its denominator graph "
+        f"{len(graph.units):,} states and {len(graph.weights):,} arcs"
+    )
+    for name in sets:
+        written += write_numerators(directory, name, maker)
+    return [*written, write_graph_maker(directory, maker)]
+
+
+def write_graph_maker(directory: Path, maker: GraphMaker) -> Path:
+    maker.write(directory / _GRAPHS_FILE)
+    return directory / _GRAPHS_FILE
+
+
+def read_graph_maker(directory: Path) -> GraphMaker:
+    return GraphMaker.read(directory / _GRAPHS_FILE)

@@ -1,0 +1,38 @@
+"""What takes the place of CTC's topology in a chain model's decoding graph."""
+
+from collections.abc import Sequence
+
+import kaldifst
+
+from orchestrator.decode.symbols import EPSILON, pdf_symbol, word_start_label
+from orchestrator.objectives.lfmmi.phone_lm import SILENCE
+from orchestrator.objectives.lfmmi.tree import PDFS_PER_UNIT, Tree
+
+
+def pdf_symbols(tree: Tree) -> list[str]:
+    names = [tree.phones[phone] for phone in tree.unit_phones]
+    return [pdf_symbol(names[pdf // PDFS_PER_UNIT], pdf) for pdf in range(tree.num_pdfs)]
+
+
+def chain_topology(tree: Tree, disambiguators: Sequence[int]) -> kaldifst.StdVectorFst:
+    """From pdfs to phones, with optional silence before each word and after the last. Its state is a unit."""
+    fst = kaldifst.StdVectorFst()
+    phones = [*tree.unit_phones, SILENCE]
+    states = [fst.add_state() for _ in phones]
+    fst.start = states[-1]
+    for state, before in zip(states, phones, strict=True):
+        fst.set_final(state, 0.0)
+        if state != fst.start:
+            fst.add_arc(state, kaldifst.StdArc(PDFS_PER_UNIT * state + 2, EPSILON, 0.0, state))
+        if state != SILENCE:
+            fst.add_arc(state, kaldifst.StdArc(PDFS_PER_UNIT * SILENCE + 1, EPSILON, 0.0, SILENCE))
+            for disambiguator in disambiguators:
+                fst.add_arc(state, kaldifst.StdArc(EPSILON, disambiguator, 0.0, state))
+        for phone in range(SILENCE + 1, len(tree.phones)):
+            unit = tree.unit(before, phone)
+            pdf, token = PDFS_PER_UNIT * unit + 1, phone + 1
+            first = word_start_label(pdf, tree.num_pdfs), word_start_label(token, len(tree.phones))
+            fst.add_arc(state, kaldifst.StdArc(*first, 0.0, unit))
+            if before != SILENCE:
+                fst.add_arc(state, kaldifst.StdArc(pdf, token, 0.0, unit))
+    return fst

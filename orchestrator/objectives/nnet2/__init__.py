@@ -1,0 +1,1 @@
+"""Kaldi's nnet2 training: cross-entropy on its alignments."""

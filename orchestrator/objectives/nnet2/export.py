@@ -1,0 +1,50 @@
+"""The final model as `final.mdl`, with the files that Kaldi's decoding scripts look for beside it."""
+
+from pathlib import Path
+
+from orchestrator.base.console import say
+from orchestrator.base.files import atomic_writer, write_text
+from orchestrator.experiment.model_file import read_model
+from orchestrator.experiment.paths import Experiment
+from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, PER_UTTERANCE, format_cmvn_opts
+from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
+from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.objectives.nnet2.egs import TRANSITIONS
+from orchestrator.objectives.nnet2.weights import reordered
+from orchestrator.options import Options
+
+
+def preconditioning_of(options: Options) -> dict[str, int | float]:
+    return {
+        "RankIn": options.precondition_rank_in,
+        "RankOut": options.precondition_rank_out,
+        "UpdatePeriod": options.update_period,
+        "NumSamplesHistory": options.num_samples_history,
+        "Alpha": options.alpha,
+        "MaxChangePerSample": options.max_change_per_sample,
+    }
+
+
+def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
+    assert options.ali
+    model = read_model(experiment.final)
+    shape = model.fields["network"]
+    transitions = read_transition_model(experiment.egs / TRANSITIONS)
+    nnet2 = Nnet2(transitions, shape, reordered(shape, model.tensors, for_kaldi=True))
+    rate = options.final_effective_lrate * options.num_jobs_final
+    write_nnet2(experiment.kaldi_model, nnet2, rate, preconditioning_of(options))
+
+    cmvn_opts = experiment.root / CMVN_OPTS
+    write_text(cmvn_opts, f"{format_cmvn_opts(options.cmvn, options.norm_vars)}\n")
+    if options.cmvn == "utterance":
+        say(
+            f"Kaldi's scripts take the speaker's mean, so they stop at {PER_UTTERANCE} in {cmvn_opts}. "
+            "To decode with them, make each utterance its own speaker, and leave that word out of a copy."
+        )
+    written = [experiment.kaldi_model, cmvn_opts]
+    for name in ("tree", "phones.txt"):
+        if (options.ali / name).exists():
+            with atomic_writer(experiment.root / name) as stream:
+                stream.write((options.ali / name).read_bytes())
+            written.append(experiment.root / name)
+    return written

@@ -1,0 +1,1 @@
+"""The optimisers inside a job."""

@@ -1,0 +1,129 @@
+"""`init_model=`: where it is, and what it settles for the new run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import DamagedFileError, InputError, KorchError
+from orchestrator.experiment.paths import Experiment
+from orchestrator.features.config import FeatureConfig
+from orchestrator.kaldi.cmvn_opts import cmvn_of_model
+from orchestrator.networks.user.source import is_user_module
+from orchestrator.options import Options, names_in, show, unused_by
+from orchestrator.recipe.tables import first_defaults
+
+EXPORTED_NETWORK = "model.safetensors"
+
+_NNET2 = "init_model={}: nnet2 training goes on from a final.mdl. Give that file, with objective=ce."
+_FOREIGN = "init_model={} is not one of korch's models. Give an experiment, an export or a checkpoint"
+
+
+def network_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    for candidate in (Experiment(path).final, path / EXPORTED_NETWORK):
+        if candidate.exists():
+            return candidate
+    raise InputError(
+        path,
+        None,
+        "it holds no final model. Give a finished experiment, an export, or a .safetensors checkpoint.",
+    )
+
+
+def read_init_model(path: Path, chosen: Mapping[str, Any]) -> "InitModel | None":
+    """None where nnet2 training is `chosen`, which reads Kaldi's file itself."""
+    if chosen.get("objective") == "ce":
+        if path.is_dir() or path.suffix == ".safetensors":
+            raise KorchError(_NNET2.format(path))
+        return None
+    source = InitModel.read(path)
+    if source.description["objective"] == "ce":
+        raise KorchError(_NNET2.format(path))
+    if is_user_module(model := source.description["model"]) and "model" not in chosen:
+        raise KorchError(
+            f"init_model={path} is made of the Python class {model}, which korch imports only if asked. "
+            f"If you trust that code, add model={model}."
+        )
+    return source
+
+
+def handed_down_by_kaldi(
+    path: Path, experiment: Experiment, facts: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The normalisation of an nnet2 model; or that which the experiment has been training with since."""
+    theirs = cmvn_of_model(path)
+    if facts and facts["objective"] == "ce" and facts["num_epochs"] and experiment.models.exists():
+        return {name: facts[name] for name in theirs}
+    return theirs
+
+
+@dataclass(frozen=True)
+class InitModel:
+    path: Path
+    description: dict[str, Any]
+    features: FeatureConfig | None
+    """A checkpoint does not tell, nor does a model that was trained on ready-made features."""
+    checksum: str
+
+    @staticmethod
+    def read(path: Path) -> "InitModel":
+        # Imported late, since it needs numpy.
+        from orchestrator.experiment.model_file import read_model
+
+        if not path.exists():
+            raise InputError(path, None, "no such file or directory. Correct init_model.")
+        if not (path.is_dir() or path.suffix == ".safetensors"):
+            raise KorchError(f"{_FOREIGN.format(path)}; an nnet2 final.mdl goes with objective=ce.")
+        try:
+            model = read_model(network_file(path))
+        except DamagedFileError as error:
+            raise KorchError(f"{_FOREIGN.format(path)}. If it is one, {error}.") from None
+        if "network" not in model.fields:
+            raise KorchError(f"{_FOREIGN.format(path)}.")
+        features = model.fields.get("features")
+        return InitModel(
+            path, model.fields["network"], FeatureConfig(**features) if features else None, model.checksum
+        )
+
+    def handed_down(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that the model settles, unless they are `chosen`."""
+        objective, model = (str(chosen.get(name, self.description[name])) for name in ("objective", "model"))
+        settled = {"objective": objective, **self._shape(objective, model)}
+        return {name: value for name, value in settled.items() if name not in chosen}
+
+    def check_options(self, options: Options) -> None:
+        shape = self._shape(options.objective, options.model)
+        differing = [
+            f"{name}={show(value)}" for name, value in shape.items() if getattr(options, name) != value
+        ]
+        if differing:
+            raise KorchError(
+                f"init_model={self.path} has {' '.join(differing)}, and its weights fit nothing else. "
+                "Set the same, or leave those options out of the command and the recipe."
+            )
+        if not options.num_epochs and not self.description["objective"] == options.objective == "ctc":
+            raise KorchError(
+                "the outputs of an LF-MMI run start afresh, and need training. Raise num_epochs."
+            )
+
+    def check_features(self, ours: FeatureConfig) -> None:
+        if (theirs := self.features) is None or theirs == ours:
+            return
+        names = sorted({*ours.settings, *theirs.settings})
+        differing = [name for name in names if ours[name] != theirs[name]]
+        lines = [f"--{name}={theirs[name]}".lower() for name in names]
+        raise KorchError(
+            f"init_model={self.path} was trained on other features:\n"
+            + "".join(f"  --{name} was {theirs[name]}, and is now {ours[name]}\n" for name in differing)
+            + f"Give a feature_config= with these lines: {' '.join(lines)}"
+        )
+
+    def _shape(self, objective: str, model: str) -> dict[str, Any]:
+        """The options that the weights depend on, and that a run with this objective and model has too."""
+        known = {**first_defaults(self.description["objective"]), **self.description}
+        names = {*names_in("network"), "frame_subsampling_factor"} - {"objective", "optimizer"}
+        names -= unused_by(known["objective"], known["model"]) | unused_by(objective, model)
+        shape = {name: known[name] for name in sorted(names) if name in known}
+        return shape | ({"feature_type": self.features.kind} if self.features else {})

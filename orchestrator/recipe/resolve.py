@@ -1,0 +1,308 @@
+"""A recipe's options and corpus, under what the user has set."""
+
+import dataclasses
+import runpy
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from orchestrator.base.garbage import without_cycles
+from orchestrator.corpus.case import case_of
+from orchestrator.corpus.formats import parts_of, read_set, set_name
+from orchestrator.corpus.holdout import hold_out
+from orchestrator.corpus.problems import Problems, collecting
+from orchestrator.corpus.text import TextForm, compose
+from orchestrator.corpus.utterance import Corpus, Utterance
+from orchestrator.errors import InputError, KorchError
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
+from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.features.config import FeatureConfig, read_feature_config
+from orchestrator.options import OBJECTIVE_DEFAULTS, Options, check_options, default_of, unused_by
+from orchestrator.recipe.config_file import read_config
+from orchestrator.recipe.init_model import InitModel, handed_down_by_kaldi, read_init_model
+from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_defaults
+from orchestrator.recipe.template import find
+from orchestrator.units.alphabet import MAX_CHARACTERS, Spelling, alphabet_of, read_alphabet
+
+DEFAULT_RECIPE = "digits"
+DOWNLOADS = Path("downloads")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    sets: dict[str, list[Utterance]]
+    """By name: train, dev, then each test set."""
+    spelling: Spelling | None
+    """A run on Kaldi's alignments has none."""
+    lm: Path | None
+    """Without one, a beam search estimates its own."""
+    vocabularies: dict[str, set[str]]
+
+
+class ResolvedOptions(Options):
+    """Options that know where they came from."""
+
+    _defaults: Defaults
+    _chosen: frozenset[str]
+    _starts_from: InitModel | None
+
+    @property
+    def defaults(self) -> Defaults:
+        return self._defaults
+
+    @property
+    def chosen(self) -> frozenset[str]:
+        """The options that the user or the recipe names."""
+        return self._chosen
+
+    @property
+    def starts_from(self) -> InitModel | None:
+        """The `init_model`, if it is one of korch's."""
+        return self._starts_from
+
+
+def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None = None) -> ResolvedOptions:
+    """Defaults, then the recipe's options, then `given`. An experiment that exists has its own defaults.
+
+    `files` says which of `given` come from a config file.
+    """
+    is_unnamed = not (given.get("recipe") or given.get("train"))
+    recipe = DEFAULT_RECIPE if is_unnamed else given.get("recipe") or None
+    own: Mapping[str, Any] = {}
+    files = dict(files or {})
+    if recipe is not None:
+        for path, values in reversed(read_lineage(str(recipe)).items()):
+            # A variant does not run into its base's experiment.
+            own = {**own, "exp": Path("exp", path.parent.name), **values}
+            files |= dict.fromkeys(values.keys() - given.keys(), path)
+        given = {**given, "recipe": recipe}
+    place = {
+        name: value for name, value in {**own, **given}.items() if name in ("exp", "recipe", "init_model")
+    }
+    located = check_options(place, files)
+    if is_unnamed:
+        _refuse_other_corpus(Experiment(located.exp))
+    start = read_init_model(located.init_model, {**own, **given}) if located.init_model else None
+    facts = read_facts(Experiment(located.exp))
+    if start:
+        given = {**start.handed_down({**own, **given}), **given}
+    elif located.init_model:
+        theirs = handed_down_by_kaldi(located.init_model, Experiment(located.exp), facts)
+        given = {name: value for name, value in theirs.items() if name not in own} | dict(given)
+    kept, own = (facts and recall(facts, located.recipe, own, given)) or (None, own)
+    own = _for_chosen_parts(own, given)
+    options = check_options({**(kept.options if kept else {}), **own, **given}, files)
+    defaults = kept or todays_defaults(options)
+    if options.egs_dir and not kept:
+        defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
+        options = check_options({**defaults.options, **own, **given}, files)
+    if start:
+        start.check_options(options)
+    neutral = {name: default_of(name, options.objective) for name in options.unused()}
+    resolved = ResolvedOptions.model_construct(**dict(options) | neutral)
+    resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
+    resolved._starts_from = start
+    return resolved
+
+
+def _for_chosen_parts(own: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A recipe's options, less those of an objective or a network that the user has replaced."""
+    chosen = {**own, **given}
+    objective = str(chosen.get("objective", "ctc"))
+    if given.keys().isdisjoint({"objective", "model"}) or objective not in OBJECTIVE_DEFAULTS:
+        return own
+    unused = unused_by(objective, chosen.get("model", default_of("model", objective)))
+    return {name: value for name, value in own.items() if name not in unused}
+
+
+def _refuse_other_corpus(experiment: Experiment) -> None:
+    """`exp=` alone does not bring back an experiment's options."""
+    if not (experiment.stamps.is_dir() and experiment.config.is_file()):
+        return
+    with suppress(InputError):
+        stored = read_config(experiment.config)
+        if (stored.get("recipe") or stored.get("train") or DEFAULT_RECIPE) != DEFAULT_RECIPE:
+            raise KorchError(
+                f"{experiment.root} was not made by the {DEFAULT_RECIPE} recipe, which runs when neither "
+                f"recipe= nor train= is given. Repeat its options, or add --configfile {experiment.config}."
+            )
+
+
+def feature_config_path(options: Options) -> Path:
+    return options.feature_config or find(Path("conf", f"{options.feature_type}.conf"))
+
+
+def feature_config_for(
+    options: ResolvedOptions, train: list[Utterance], *, verbatim: bool = False, opens_audio: bool = True
+) -> FeatureConfig:
+    """Refuses features that `init_model` was not trained on."""
+    start = options.starts_from
+
+    def rate() -> float:
+        if start and start.features:
+            return start.features.sample_rate
+        # Imported late, since it needs numpy.
+        from orchestrator.corpus.audio import suitable_rate
+
+        return suitable_rate(train if opens_audio else [])
+
+    config = read_feature_config(
+        options.feature_type, feature_config_path(options), None if verbatim else rate
+    )
+    if start and train and not train[0].features:
+        start.check_features(config)
+    return config
+
+
+def needs_download(options: Options) -> bool:
+    download = _script(options).get("DOWNLOAD")
+    return options.corpus is None and download is not None and not download.location(DOWNLOADS).exists()
+
+
+@without_cycles()
+def read_inputs(
+    options: Options, problems: Problems | None = None, *, verbatim: bool = False, holds_out: bool = True
+) -> Inputs:
+    """Given `problems`, what is free of errors. `verbatim` is how the first release read its input."""
+    _check_needs(options)
+    named = _name_tests(options.test)
+    with collecting(problems) as problems:
+        corpus = Corpus(train=[])
+        with problems.noting():
+            corpus = _recipe_corpus(options)
+        form = TextForm(options.text_case, options.punctuation, composes=not verbatim)
+        read = partial(read_set, problems=problems, sides=not verbatim)
+        sets = {TRAIN: read(parts_of(options.train)) if options.train else corpus.train}
+        if (dev := read(parts_of(options.dev)) if options.dev else corpus.dev) is not None:
+            sets[DEV] = dev
+        elif holds_out and not problems.errors:
+            sets[TRAIN], sets[DEV] = hold_out(sets[TRAIN], options.dev_fraction)
+        tests = {name: read([path]) for name, path in named.items()} or corpus.tests
+        if taken := {TRAIN, DEV}.intersection(tests):
+            raise KorchError(
+                f"a test set is named after its directory or file, and {min(taken)!r} names the "
+                f"{min(taken)} set. Rename it."
+            )
+        vocabularies: dict[str, set[str]] = {}
+        for name, utterances in (sets | tests).items():
+            sets[name], vocabularies[name] = form.apply(utterances)
+        spelling = None
+        if not options.ali:
+            with problems.noting():
+                spelling = _spelling(options, corpus, sets[TRAIN], vocabularies[TRAIN], form.composes)
+    estimated = options.ali or options.lm_order or options.search == "greedy"
+    return Inputs(sets, spelling, None if estimated else options.lm or corpus.lm, vocabularies)
+
+
+def _spelling(
+    options: Options, corpus: Corpus, train: list[Utterance], words: set[str], composes: bool
+) -> Spelling | None:
+    case = None if options.case_sensitive else case_of(words)
+    if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
+        return Spelling(
+            str(lexicon),
+            composes=composes,
+            preferred=options.train_pronunciations,
+            unstressed=options.stress_marks == "remove",
+            case=case,
+            guesses=options.unknown_words == "guess",
+        )
+    if options.alphabet:
+        characters = read_alphabet(options.alphabet)
+        alphabet = alphabet_of(map(compose, characters)) if composes else characters
+    elif not train:
+        return None
+    else:
+        alphabet = alphabet_of(words)
+    source = options.alphabet or train[0].listed_in or "the training text"
+    if not alphabet:
+        raise InputError(
+            source, None, "the training transcripts are all empty. Write each utterance's words."
+        )
+    if len(alphabet) > MAX_CHARACTERS and composes:
+        problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
+        raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
+    return Spelling(alphabet=alphabet, composes=composes, case=case)
+
+
+def data_dir_of(options: Options, name: str) -> Path:
+    """The user's directory that a set comes from, in a run that has `train=`."""
+    assert options.train
+    return {TRAIN: options.train, DEV: options.dev or options.train, **_name_tests(options.test)}[name]
+
+
+def _check_needs(options: Options) -> None:
+    if "ali" in options.unused():
+        return
+    if not (options.train and options.lang and options.ali):
+        raise KorchError(
+            f"objective={options.objective} trains on Kaldi's files. Add train=DIR lang=DIR ali=DIR."
+        )
+    if any(len(parts_of(path)) > 1 for path in (options.train, options.dev) if path):
+        raise KorchError("nnet2 takes one directory for a set. Join them with utils/combine_data.sh.")
+    if options.test and not options.graph:
+        raise KorchError(
+            "there is no graph to decode the test data with. Add graph=DIR, which holds HCLG.fst."
+        )
+
+
+def _name_tests(paths: list[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for path in dict.fromkeys(paths):
+        name = set_name(path)
+        if name in named:
+            raise KorchError(f"test sets {named[name]} and {path} are both named {name!r}. Rename one.")
+        named[name] = path
+    return named
+
+
+def _recipe_corpus(options: Options) -> Corpus:
+    script = _script(options)
+    if "prepare" not in script:
+        if options.corpus:
+            raise KorchError("corpus= is read by a recipe's prepare.py. Add recipe=NAME, or leave it out.")
+        if options.train is None:
+            raise KorchError(f"recipe {options.recipe} has no prepare.py. Add train=DIR.")
+        return Corpus(train=[])
+    folder = options.corpus
+    if folder is None and "DOWNLOAD" in script:
+        folder = script["DOWNLOAD"].fetch(DOWNLOADS)
+    elif folder is not None and not folder.is_dir():
+        advice = ", or leave it out to download the corpus" if "DOWNLOAD" in script else ""
+        raise KorchError(f"corpus={folder}: there is no such folder. Correct the path{advice}.")
+    corpus: Corpus = script["prepare"](folder)
+    return corpus
+
+
+def _folder(recipe: str) -> Path:
+    folder = find(Path("recipes", recipe))
+    if not (folder / "config.yaml").is_file():
+        known = sorted(path.parent.name for path in find(Path("recipes")).glob("*/config.yaml"))
+        raise KorchError(f"there is no recipes/{recipe}/config.yaml. The recipes are: {', '.join(known)}.")
+    return folder
+
+
+def read_lineage(recipe: str) -> dict[Path, dict[str, Any]]:
+    """The options in a recipe's config, then those of the recipe that it names as its `base`, and so on."""
+    lineage: dict[Path, dict[str, Any]] = {}
+    path = _folder(recipe) / "config.yaml"
+    while True:
+        lineage[path] = read_config(path)
+        if (base := lineage[path].pop("base", None)) is None:
+            return lineage
+        try:
+            following = _folder(str(base)) / "config.yaml"
+        except KorchError as error:
+            raise InputError(path, None, f"its base is {base}, and {error}") from None
+        if following in lineage:
+            raise InputError(path, None, f"its base, {base}, leads back to it. Name another, or none.")
+        path = following
+
+
+def _script(options: Options) -> dict[str, Any]:
+    scripts = (
+        [path.with_name("prepare.py") for path in read_lineage(options.recipe)] if options.recipe else []
+    )
+    return next((runpy.run_path(str(path.absolute())) for path in scripts if path.exists()), {})

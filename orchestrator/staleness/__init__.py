@@ -1,0 +1,1 @@
+"""What a run has to do again, and what it sets aside."""

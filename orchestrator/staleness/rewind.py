@@ -1,0 +1,110 @@
+"""Takes an experiment back to what a survey lets stand. A crash at any point leaves a sound state."""
+
+import itertools
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator.base.console import say
+from orchestrator.base.files import PARTIAL_SUFFIX, is_partial, sync_directory
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.history import History
+from orchestrator.experiment.paths import DEV, Experiment
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.stages.steps import COMBINE, Step, step_name
+from orchestrator.staleness.survey import Survey
+
+_DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
+_LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
+
+
+def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> None:
+    stamps = Stamps(experiment)
+    outdated = [step.name for step in reversed(steps) if step.name in survey.pending]
+    # A step that is no longer planned misses changes of the facts, so it cannot count as done.
+    unplanned = set(stamps.names()) - {step.name for step in steps}
+    stamps.retire([*outdated, *unplanned])
+    if survey.replaces_model:
+        _set_model_aside(experiment)
+    _remove_products(experiment, outdated)
+    if COMBINE in survey.pending or step_name("hyp", DEV) in survey.pending:
+        _remove_dropped_results(experiment, steps)
+    for path in _partial_files(experiment):
+        path.unlink(missing_ok=True)
+    if survey.restart is not None:
+        Checkpoints(experiment.models).rewind(survey.restart)
+        History(experiment).rewind(survey.restart)
+    if survey.restart == 0:
+        logs = (path for path in experiment.logs.glob("*.log") if _LOG_OF_TRAINING.fullmatch(path.name))
+        for path in [experiment.jobs, experiment.iterations, *logs]:
+            path.unlink(missing_ok=True)
+    # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
+    stamps.write_facts(survey.facts)
+
+
+def _remove_products(experiment: Experiment, names: Sequence[str]) -> None:
+    """Of retired steps. Damage cannot be told from a user's edit, so a file that has changed is kept."""
+    retired = Stamps(experiment, retired=True)
+    _set_files_aside(experiment, [path for name in names for path in retired.changed_products(name)])
+    for name in names:
+        for path in retired.products(name):
+            path.unlink(missing_ok=True)
+    retired.remove(names)
+
+
+def _remove_dropped_results(experiment: Experiment, steps: Sequence[Step]) -> None:
+    """Those of sets that are no longer decoded, which would pass for the new model's or the new search's."""
+    names = Stamps(experiment, retired=True).names()
+    _remove_products(experiment, [name for name in names if name.startswith(_DECODING_STEPS)])
+    decoded = {step.arguments["name"] for step in steps if step.action == "forward"}
+    for name in experiment.decoded_sets():
+        if name in decoded or not (posteriors := experiment.posteriors(name)).is_dir():
+            continue
+        if experiment.wer(name).exists():
+            # The first release kept no record of a set that was dropped.
+            _set_files_aside(experiment, [experiment.decoding(name)])
+        else:
+            with suppress(OSError):
+                posteriors.rmdir()
+                experiment.decoding(name).rmdir()
+
+
+def _partial_files(experiment: Experiment) -> list[Path]:
+    """What a crash has left half written. Other folders may hold other experiments, with live runs."""
+    pattern = f".*{PARTIAL_SUFFIX}"
+    folders = [*experiment.folders(), experiment.stamps, experiment.logs]
+    found = [*experiment.root.glob(pattern), *(path for folder in folders for path in folder.rglob(pattern))]
+    return list(filter(is_partial, found))
+
+
+def _set_files_aside(experiment: Experiment, paths: Sequence[Path]) -> None:
+    if not paths:
+        return
+    folder = _new_folder(experiment.previous / "files")
+    for path in paths:
+        (target := folder / path.relative_to(experiment.root)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+        say(f"{path} is in the way, and is kept as {target}")
+
+
+def _new_folder(parent: Path) -> Path:
+    folders = (parent / str(number) for number in itertools.count(1))
+    folder = next(folder for folder in folders if not folder.exists())
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _set_model_aside(experiment: Experiment) -> None:
+    checkpoints, folder = Checkpoints(experiment.models), _new_folder(experiment.previous)
+    if experiment.config.exists():
+        shutil.copy(experiment.config, folder)
+    if experiment.kaldi_model.exists():
+        experiment.kaldi_model.rename(folder / experiment.kaldi_model.name)
+    if experiment.final.exists():
+        experiment.final.rename(folder / experiment.final.name)
+    else:
+        shutil.copy(checkpoints.model(checkpoints.kept()[-1]), folder)
+    sync_directory(folder)
+    say(f"the model so far is kept in {folder}")

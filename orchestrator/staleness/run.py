@@ -1,0 +1,221 @@
+"""One run of an experiment, from the user's options to the steps that are left to do."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from orchestrator.base.console import say
+from orchestrator.base.disk import require_space
+from orchestrator.base.heap import return_freed_memory
+from orchestrator.cluster.ledger import Ledger
+from orchestrator.corpus.formats import parts_of
+from orchestrator.corpus.problems import Problems
+from orchestrator.errors import InputError, KorchError
+from orchestrator.experiment.digests import Digests
+from orchestrator.experiment.paths import DEV, TRAIN
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.features.scp import relocate
+from orchestrator.monitor.run_state import forget_last_run
+from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
+from orchestrator.options import Stage
+from orchestrator.recipe import kept
+from orchestrator.recipe.autotune import fit_options
+from orchestrator.recipe.resolve import ResolvedOptions, feature_config_for, read_inputs
+from orchestrator.stages.facts import INIT_MODEL, READING, gather_facts
+from orchestrator.stages.lending import check_fit, locate
+from orchestrator.stages.position import position
+from orchestrator.stages.provenance import write_provenance
+from orchestrator.stages.reading import READING_VERSION, reads_verbatim, tell_warnings
+from orchestrator.stages.run_plan import RunPlan, clear_failures
+from orchestrator.stages.sharding import search_shards
+from orchestrator.stages.steps import (
+    COMBINE,
+    DATA,
+    EGS,
+    GRAPH,
+    LAST_BLOCK,
+    SCHEDULE,
+    Step,
+    plan_steps,
+    step_name,
+)
+from orchestrator.staleness.own_files import OwnFiles
+from orchestrator.staleness.rewind import rewind
+from orchestrator.staleness.survey import Survey, Surveyor
+from orchestrator.train.schedule import check_ramp_fits
+from orchestrator.units.guesses import match_words
+
+# The features stage runs every pipe anyway, and on a cluster it has more than this one host for that.
+_MOST_COSTLY_SOURCES = 300
+
+
+class Run:
+    def __init__(self, options: ResolvedOptions, cores: int | None = None) -> None:
+        """Reads the user's input, so that its faults show before any job starts. A queue has no `cores`."""
+        self.experiment = locate(options)
+        self.options = options
+        self._init_model = options.starts_from
+        self._verbatim, self._problems = reads_verbatim(self.experiment), Problems()
+        self.inputs = read_inputs(options, self._problems, verbatim=self._verbatim)
+        self.feature_config = feature_config_for(options, self.inputs.sets[TRAIN], verbatim=self._verbatim)
+        if self._problems.errors:
+            # The audio's faults are told in the same breath.
+            self._check(self.inputs.sets)
+        self._names = list(self.inputs.sets)
+        self.fit = fit_options(options, self.inputs.sets[TRAIN], self.feature_config)
+        self.options = options = self.fit.options
+        sets, spelling = self.inputs.sets, self.inputs.spelling
+        trained, held_out = self.inputs.vocabularies[TRAIN], self.inputs.vocabularies[DEV]
+        try:
+            words = match_words(spelling, trained, held_out, self.inputs.lm) if spelling else None
+        except InputError:
+            self._check(sets)
+            raise
+        self.lexicon = words.gaps.roughly_filled(words.lexicon, trained | held_out) if words else None
+        self._words, self._guesses = words, bool(words and words.gaps)
+        self.kaldi = None
+        if options.ali:
+            # Imported late, since it needs numpy.
+            from orchestrator.objectives.nnet2.inputs import KaldiRecipe
+
+            self.kaldi = KaldiRecipe(options, self.inputs)
+        else:
+            train = sets[TRAIN]
+            check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
+        self._protect_users_files()
+        if is_user_module(options.model):
+            source_digest(options.model)
+            check_defined(options.model)
+        searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
+        sizes = {name: len(each) for name, each in sets.items()}
+        self.steps = plan_steps(options, sizes, searches, self._guesses)
+
+    def survey(self) -> Survey:
+        self._digests = Digests(self.experiment.stamps / "digests.json")
+        facts = gather_facts(
+            self.options,
+            self.inputs,
+            self.lexicon,
+            self._words,
+            self.feature_config,
+            self._digests,
+            verbatim=self._verbatim,
+        )
+        if not self._verbatim:
+            facts[READING] = READING_VERSION
+        if self.kaldi:
+            facts |= self.kaldi.facts(self._digests)
+            self.kaldi.warn_of_idle_options()
+        if self._init_model:
+            facts[INIT_MODEL] = self._init_model.checksum
+        facts[kept.FACT] = asdict(self.fit.defaults)
+        surveyor = Surveyor(self.experiment, self.options, facts, self._digests, self.fit.fresh)
+        survey = surveyor.survey(self.steps)
+        borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
+        if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
+            check_fit(self.experiment.lender, facts, self._digests)
+        options = self.options
+        estimates_lm = not (options.ali or self.inputs.lm or options.search == "greedy")
+        self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
+        given = self.inputs.lm, options.lexicon, options.alphabet, options.feature_config, options.init_model
+        self._own_files.check(survey.pending, filter(None, given))
+        for line in survey.explain(self.steps):
+            say(line)
+        return survey
+
+    def prepare(self, survey: Survey, gpus: int | None, ledger: Ledger | None) -> None:
+        """Clear the way for the pending steps."""
+        self._digests.save()
+        clear_failures(self.experiment)
+        forget_last_run(self.experiment)
+        for name in self.inputs.sets:
+            if self.experiment.features(name).is_relative_to(self.experiment.root):
+                relocate(self.experiment.features(name))
+        if not survey.pending:
+            return
+        self._check_what_is_new(survey)
+        self._check_space(survey)
+        if self.fit.fresh:
+            say(f"defaults {self.fit.describe()}")
+        self._own_files.claim()
+        rewind(self.experiment, self.steps, survey)
+        write_provenance(self.experiment, self.options)
+        spelling = self.inputs.spelling
+        if spelling and self._guesses:
+            spelling = replace(spelling, guessed=str(self.experiment.guesses))
+        orders = RunPlan(
+            self.options, self.steps, spelling, self.inputs.lm, self.feature_config, gpus, ledger
+        )
+        orders.write(self.experiment)
+
+    def forget_corpus(self) -> None:
+        """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
+        del self.inputs, self.lexicon, self._words, self.kaldi, self._problems, self._digests
+        return_freed_memory()
+
+    def results(self) -> Iterator[str]:
+        stamps = Stamps(self.experiment)
+        for name in self._names:
+            if stamps.read(step_name("score", name)):
+                wer = self.experiment.wer(name)
+                yield f"{wer.read_text().splitlines()[0]} {wer}"
+
+    def _check_what_is_new(self, survey: Survey) -> None:
+        """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
+        if DATA in survey.pending or not {EGS, GRAPH}.isdisjoint(survey.pending):
+            unread = [name for name in self.inputs.sets if step_name("cmvn", name) in survey.pending]
+            if unread and DATA not in survey.pending:
+                from orchestrator.check.dimensions import check_dimensions
+
+                # The same audio is about to get other features.
+                check_dimensions(self.inputs.sets, self.options, self.feature_config, self._problems)
+            self._check(unread if DATA in survey.pending else [])
+            tell_warnings(self._problems, self.experiment)
+
+    def _check(self, heard: Collection[str]) -> None:
+        from orchestrator.check import Scope, check_inputs
+
+        scope = Scope(heard, _MOST_COSTLY_SOURCES, limits=not self._verbatim)
+        check_inputs(self.options, self.inputs, self.feature_config, self._problems, scope)
+        self._problems.raise_errors()
+
+    def _check_space(self, survey: Survey) -> None:
+        shards = [step for step in self.steps if step.action == "extract" and step.name in survey.pending]
+        if not shards:
+            return
+        from orchestrator.features.extract import estimate_bytes
+
+        size = 0
+        for name in {step.arguments["name"] for step in shards}:
+            own = [s for s in self.steps if s.action == "extract" and s.arguments["name"] == name]
+            whole = estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
+            size += whole * sum(step in shards for step in own) // len(own)
+        require_space(self.experiment.root, size, "the features")
+
+    def _protect_users_files(self) -> None:
+        root, options = self.experiment.root, self.options
+        if root.exists() and not root.is_dir():
+            raise KorchError(f"exp={root} is a file. Give a directory, which need not exist yet.")
+        if not self.experiment.stamps.exists() and (taken := self.experiment.occupied()):
+            raise KorchError(
+                f"exp={root} is not a korch experiment, and a run would overwrite {taken[0]}. "
+                "Give a new directory."
+            )
+        written = root, self.experiment.kaldi_model, self.experiment.final, self.experiment.best
+        start = options.init_model and options.init_model.resolve()
+        if start and (
+            start in map(Path.resolve, written) or start.parent == self.experiment.models.resolve()
+        ):
+            raise KorchError(f"init_model={options.init_model} is what this run writes. Give another exp=.")
+        own_data = self.experiment.data(TRAIN).parent.resolve()
+        given = [
+            part for path in (options.train, options.dev, *options.test) if path for part in parts_of(path)
+        ]
+        if inside := [path for path in given if path.resolve().is_relative_to(own_data)]:
+            raise KorchError(f"{inside[0]} is in a folder that this run writes. Copy it out of {root}.")
+
+
+def steps_through(steps: list[Step], stage: Stage, exit_stage: Stage | int | None) -> list[Step]:
+    """The steps that make up a target, short of `exit_stage`."""
+    chosen = [step for step in steps if position(step.stage) <= position(stage)]
+    return [step for step in chosen if exit_stage is None or position(step.stage) < position(exit_stage)]
