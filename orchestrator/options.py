@@ -23,7 +23,6 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.networks.user.source import is_user_module, meant_module
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
-from orchestrator.recipe.tables import first_defaults
 
 Stage = Literal["data", "features", "egs", "train", "combine", "decode", "score", "report"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -341,11 +340,9 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_against_objective(self) -> Self:
-        # The first release wrote every option into an experiment's config.yaml.
-        first = first_defaults(self.objective)
         for name in sorted(self.unused()):
             value, default = getattr(self, name), default_of(name, self.objective)
-            if value in (default, first.get(name)):
+            if value == default:
                 continue
             if self.objective in (owners := objectives_with(name)):
                 # A recipe may have set it, and then it cannot be left out.

@@ -33,7 +33,6 @@ class Scope(NamedTuple):
     """The sets whose audio is opened."""
     most_costly: int | None = None
     """The most pipes and ready-made matrices that are read in a set."""
-    limits: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def check_inputs(
     summaries = {}
     for name, utterances in inputs.sets.items():
         seconds = measure_seconds(utterances, config, problems, name in scope.heard, scope.most_costly)
-        check_transcripts(utterances, problems, scope.limits)
+        check_transcripts(utterances, problems)
         left_out: set[str] = set()
         if lexicon:
             left_out = check_spelling(name, utterances, inputs.vocabularies[name], lexicon, problems)
@@ -70,10 +69,8 @@ def check_inputs(
                 chain = options.objective == "lfmmi"
                 speller = ChainSpeller(lexicon, lexicon.pronunciations) if chain else Speller(lexicon)
                 subsampling = options.frame_subsampling_factor
-                left_out |= check_lengths(
-                    name, utterances, seconds, speller, config, subsampling, problems, scope.limits
-                )
-        if name == TRAIN and scope.limits and len(left_out) > MOST_LEFT_OUT * len(utterances):
+                left_out |= check_lengths(name, utterances, seconds, speller, config, subsampling, problems)
+        if name == TRAIN and len(left_out) > MOST_LEFT_OUT * len(utterances):
             problem = (
                 f"{len(left_out):,} of {len(utterances):,} training utterances would be left out, which is "
                 "over half. Check that the lexicon or alphabet matches the transcripts; text_case= and "
@@ -87,7 +84,7 @@ def check_inputs(
             sum(len(each.words) for each in utterances),
             len(left_out) if name == TRAIN else 0,
         )
-    _check_pairing(options, inputs, problems, scope.limits)
+    _check_pairing(options, inputs, problems)
     if words:
         check_language_model(options, inputs, words, problems)
     if scope.heard:
@@ -96,16 +93,16 @@ def check_inputs(
     return summaries
 
 
-def _check_pairing(options: Options, inputs: Inputs, problems: Problems, refuses: bool) -> None:
+def _check_pairing(options: Options, inputs: Inputs, problems: Problems) -> None:
     sets = dict(inputs.sets)
     # A run has held its dev set out by now, and must judge the lists as `korch check` does.
     if not options.dev and DEV in sets:
         sets[TRAIN] = sets[TRAIN] + sets.pop(DEV)
     for name, utterances in sets.items():
-        check_shared_audio(utterances, problems, refuses)
+        check_shared_audio(utterances, problems)
         # Alignments train without words, and a test set of pure noise counts false alarms.
         needs_words = not options.ali if name == TRAIN else name == DEV or inputs.vocabularies[name]
-        if refuses and needs_words:
+        if needs_words:
             check_mostly_empty(name, utterances, problems)
 
 

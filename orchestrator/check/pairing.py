@@ -16,7 +16,7 @@ _MOST_SHARE_OF_A_LIST = 0.1
 _MOST_EMPTY = 0.5
 
 
-def check_shared_audio(utterances: Sequence[Utterance], problems: Problems, refuses: bool) -> None:
+def check_shared_audio(utterances: Sequence[Utterance], problems: Problems) -> None:
     """Rows that give one stretch of audio different words."""
     clips = [rows for rows in _sharing(utterances) if len({each.words for each in rows}) > 1]
     if not clips:
@@ -32,7 +32,7 @@ def check_shared_audio(utterances: Sequence[Utterance], problems: Problems, refu
         is_many = len({each.words for each in differing}) >= _MOST_TRANSCRIPTS_OF_A_CLIP or (
             others[listing] > max(1, _MOST_SHARE_OF_A_LIST * sizes[listing])
         )
-        if refuses and is_many:
+        if is_many:
             reported.add(listing)
             problem = (
                 f"{others[listing]:,} of {sizes[listing]:,} utterances have the audio of another, with other "

@@ -106,7 +106,6 @@ def check_lengths(
     config: FeatureConfig,
     subsampling: int,
     problems: Problems,
-    limits: bool,
 ) -> set[str]:
     """The ids of the utterances that are too short for their labels."""
     too_short = set()
@@ -117,7 +116,7 @@ def check_lengths(
     for each, length in zip(utterances, seconds, strict=True):
         if math.isnan(length):
             continue
-        if limits and length > MAX_TRAINING_SECONDS:
+        if length > MAX_TRAINING_SECONDS:
             problem = (
                 f"{each.id} lasts {length:,.0f} s, and the limit for training is {MAX_TRAINING_SECONDS} s"
             )

@@ -31,12 +31,12 @@ def fate_in(name: str) -> str:
     return "It is left out of training." if name == TRAIN else "It is still decoded and scored."
 
 
-def check_transcripts(utterances: Sequence[Utterance], problems: Problems, limits: bool) -> None:
+def check_transcripts(utterances: Sequence[Utterance], problems: Problems) -> None:
     for each in utterances:
         if not each.words:
             problem = f"{each.id} has an empty transcript, so it counts as silence. Write its words, if any."
             problems.warn("empty-transcript", *place_of(each), problem)
-        elif limits and len(each.words) > MAX_WORDS:
+        elif len(each.words) > MAX_WORDS:
             problem = f"{each.id} has {len(each.words):,} words, and the limit is {MAX_WORDS:,}"
             problems.error("too-long", *place_of(each), f"{problem}. Cut it into segments.")
 

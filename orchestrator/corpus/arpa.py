@@ -27,32 +27,27 @@ class Ngram(NamedTuple):
     log10_backoff: float
 
 
-def check_arpa(path: Path, composes: bool = False) -> set[str]:
+def check_arpa(path: Path) -> set[str]:
     """The vocabulary, with `<s>` and `</s>`. Reads no further than the unigrams."""
-    return set(ranked_words(path, composes))
+    return set(ranked_words(path))
 
 
-def ranked_words(path: Path, composes: bool = False) -> list[str]:
+def ranked_words(path: Path) -> list[str]:
     """The vocabulary, with the likeliest words first."""
-    unigrams = sorted(
-        (-each.log10_probability, each.words[0]) for each in ArpaReader(path, composes).section(1)
-    )
+    unigrams = sorted((-each.log10_probability, each.words[0]) for each in ArpaReader(path).section(1))
     return [word for _, word in unigrams]
 
 
 class ArpaReader:
     """Reads the header at once. Then take `section(1)`, `section(2)` and so on, each to its end."""
 
-    def __init__(self, path: Path, composes: bool = False) -> None:
-        """`composes` puts the words in NFC."""
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.vocabulary: set[str] = set()
         self.counts: list[int] = []
         """How many n-grams there are of each order, unigrams first."""
         _refuse_kenlm_binary(path)
-        self._lines = read_lines(path)
-        if composes:
-            self._lines = ((number, compose(line)) for number, line in self._lines)
+        self._lines = ((number, compose(line)) for number, line in read_lines(path))
         self._number, self._line = 0, ""
         self._read_header()
 

@@ -32,9 +32,9 @@ _NO_AUDIO = _Clip(None)
 
 
 def read_data_dir(
-    path: Path, problems: Problems | None = None, *, needs_text: bool = True, sides: bool = True
+    path: Path, problems: Problems | None = None, *, needs_text: bool = True
 ) -> list[Utterance]:
-    """The utterances, sorted by id, with absolute paths. `sides` heeds `reco2file_and_channel`."""
+    """The utterances, sorted by id, with absolute paths."""
     _check_layout(path, needs_text)
     ids = next(path / name for name in ("text", "feats.scp", "segments", "wav.scp") if (path / name).exists())
     has_text = ids.name == "text"
@@ -49,7 +49,7 @@ def read_data_dir(
         if ready_made:
             features = listed = read_matrix_list(path / "feats.scp", finder_for(path), problems)
             require_same_ids(texts, listed, problems)
-        clips = _read_clips(texts, problems, needed=not ready_made, sides=sides)
+        clips = _read_clips(texts, problems, needed=not ready_made)
     whole = features if ready_made else clips
     utterances = []
     for (key, words), line in zip(texts.items(), texts.lines, strict=True):
@@ -151,7 +151,7 @@ def read_matrix_list(path: Path, finder: FileFinder, problems: Problems | None =
     return finder.from_one_base(lambda: read_table(path, parse, problems))
 
 
-def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool, sides: bool) -> dict[str, _Clip]:
+def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool) -> dict[str, _Clip]:
     """Audio is not `needed` beside ready-made features, which often travel without it."""
     path = texts.path.parent
     finder = finder_for(path)
@@ -174,7 +174,7 @@ def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool, sides: b
         return {}
     read = partial(read_table, path / "wav.scp", parse_audio, problems)
     clips = recordings = finder.from_one_base(read) if needed else read()
-    if needed and sides and (path / "reco2file_and_channel").exists():
+    if needed and (path / "reco2file_and_channel").exists():
         _choose_sides(recordings, read_table(path / "reco2file_and_channel", str.split, problems))
     if (path / "segments").exists():
         clips = read_table(path / "segments", parse_segment, problems)

@@ -24,11 +24,9 @@ _MARKER = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 class TextForm:
     case: Case = "keep"
     punctuation: Punctuation = "keep"
-    composes: bool = True
-    """Whether Unicode is normalised."""
 
     def words(self, text: str) -> list[str]:
-        if self.composes and not text.isascii():
+        if not text.isascii():
             text = compose(text.translate(_INVISIBLE))
         if self.case == self.punctuation == "keep":
             return text.split()
@@ -52,8 +50,7 @@ class TextForm:
         if is_marker(word):
             return word
         if self.case != "keep":
-            word = word.lower() if self.case == "lower" else word.upper()
-            word = compose(word) if self.composes else word
+            word = compose(word.lower() if self.case == "lower" else word.upper())
         if self.punctuation == "keep" or word.isalnum():
             return word
         padded = f" {word.translate(_PLAIN_MARKS)} "

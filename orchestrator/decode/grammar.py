@@ -20,16 +20,14 @@ kaldilm.arpa2fst(arpa, fst, disambig_symbol="#0", read_symbol_table=symbols, max
 """
 
 
-def grammar_fst(
-    lm: Path, word_labels: Mapping[str, int], backoff_label: int, composes: bool = False
-) -> kaldifst.StdVectorFst:
+def grammar_fst(lm: Path, word_labels: Mapping[str, int], backoff_label: int) -> kaldifst.StdVectorFst:
     """N-grams with other words are left out. `backoff_label` must be above every word's label."""
     # kaldilm sees words as numbers, so that none can be mistaken for one of its own symbols.
     names = {word: str(label) for word, label in word_labels.items()}
     table = ["<eps>", *map(str, range(1, backoff_label)), "#0", SENTENCE_START, SENTENCE_END]
     with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
         arpa, symbols, fst = (Path(scratch, name) for name in ("lm.arpa", "words.txt", "G.fst"))
-        reader = ArpaReader(lm, composes)
+        reader = ArpaReader(lm)
         _write_clean_arpa(reader, names | {SENTENCE_START: SENTENCE_START, SENTENCE_END: SENTENCE_END}, arpa)
         symbols.write_text("".join(f"{name} {label}\n" for label, name in enumerate(table)))
         child = subprocess.run(

@@ -49,7 +49,7 @@ def build_graph(
 
     A chain model has a `tree`. `lm_forms` says how the model writes each word, if not as the lexicon does.
     """
-    lm_forms = lm_forms or {word: word for word in check_arpa(lm, lexicon.composed)}
+    lm_forms = lm_forms or {word: word for word in check_arpa(lm)}
     vocabulary = set(lm_forms)
     words = shared_words(lexicon, lm, vocabulary)
     _warn_of_unpronounced(lexicon, lm, vocabulary)
@@ -63,9 +63,7 @@ def build_graph(
     disambiguators = range(len(tokens) + 1, len(tokens) + 2 + max(map(len, homophones.values())))
     graph = _compose(
         _lexicon_fst(homophones, disambiguators, backoff_word),
-        grammar_fst(
-            lm, {lm_forms[word]: label for word, label in word_labels.items()}, backoff_word, lexicon.composed
-        ),
+        grammar_fst(lm, {lm_forms[word]: label for word, label in word_labels.items()}, backoff_word),
     )
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.base.files import read_record, write_record
 from orchestrator.errors import DamagedFileError
+from orchestrator.experiment.migrate import migrate_facts
 from orchestrator.experiment.paths import Experiment
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ def read_facts(experiment: Experiment) -> dict[str, Any] | None:
             facts: dict[str, Any] = read_record(experiment.stamps / name, FORMAT_VERSION)["facts"]
         except (FileNotFoundError, NotADirectoryError, DamagedFileError):
             continue
-        return facts
+        return migrate_facts(facts)
     return None
 
 

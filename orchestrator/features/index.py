@@ -100,11 +100,7 @@ class StoredSetIndex:
             column = partial(_open_column, OpenFile(path), archive)
             self.entries, self.variances = column("entries"), _read_array(archive, "variances")
             self._speaker_numbers, self._speaker_means = column("speaker_numbers"), column("speaker_means")
-            if "place_spans.npy" in archive.namelist():
-                self._place_spans, self._places = column("place_spans"), column("places")
-            else:  # an older index has only the lists
-                lists = (_unpack_strings(_read_array(archive, name)) for name in ("archives", "parts"))
-                self._place_spans, self._places = map(column_of, _place_arrays(*lists).values())
+            self._place_spans, self._places = column("place_spans"), column("places")
 
     def place(self, row: int) -> tuple[str, str]:
         """The archive and the part."""

@@ -38,7 +38,7 @@ class Fit:
 def fit_options(options: ResolvedOptions, train: Sequence[Utterance], config: FeatureConfig) -> Fit:
     defaults = options.defaults
     # nnet2 has the defaults of Kaldi's script.
-    if options.objective == "ce" or defaults.fitted_to in (None, len(train)):
+    if options.objective == "ce" or defaults.fitted_to == len(train):
         return Fit(options, defaults)
 
     def seconds(each: Utterance) -> float:

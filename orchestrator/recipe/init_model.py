@@ -11,7 +11,6 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.kaldi.cmvn_opts import cmvn_of_model
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.options import Options, names_in, show, unused_by
-from orchestrator.recipe.tables import first_defaults
 
 EXPORTED_NETWORK = "model.safetensors"
 
@@ -122,7 +121,7 @@ class InitModel:
 
     def _shape(self, objective: str, model: str) -> dict[str, Any]:
         """The options that the weights depend on, and that a run with this objective and model has too."""
-        known = {**first_defaults(self.description["objective"]), **self.description}
+        known = self.description
         names = {*names_in("network"), "frame_subsampling_factor"} - {"objective", "optimizer"}
         names -= unused_by(known["objective"], known["model"]) | unused_by(objective, model)
         shape = {name: known[name] for name in sorted(names) if name in known}

@@ -91,7 +91,7 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     elif located.init_model:
         theirs = handed_down_by_kaldi(located.init_model, Experiment(located.exp), facts)
         given = {name: value for name, value in theirs.items() if name not in own} | dict(given)
-    kept, own = (facts and recall(facts, located.recipe, own, given)) or (None, own)
+    kept = recall(facts, {**own, **given}) if facts else None
     own = _for_chosen_parts(own, given)
     options = check_options({**(kept.options if kept else {}), **own, **given}, files)
     defaults = kept or todays_defaults(options)
@@ -135,7 +135,7 @@ def feature_config_path(options: Options) -> Path:
 
 
 def feature_config_for(
-    options: ResolvedOptions, train: list[Utterance], *, verbatim: bool = False, opens_audio: bool = True
+    options: ResolvedOptions, train: list[Utterance], *, opens_audio: bool = True
 ) -> FeatureConfig:
     """Refuses features that `init_model` was not trained on."""
     start = options.starts_from
@@ -148,9 +148,7 @@ def feature_config_for(
 
         return suitable_rate(train if opens_audio else [])
 
-    config = read_feature_config(
-        options.feature_type, feature_config_path(options), None if verbatim else rate
-    )
+    config = read_feature_config(options.feature_type, feature_config_path(options), rate)
     if start and train and not train[0].features:
         start.check_features(config)
     return config
@@ -162,18 +160,16 @@ def needs_download(options: Options) -> bool:
 
 
 @without_cycles()
-def read_inputs(
-    options: Options, problems: Problems | None = None, *, verbatim: bool = False, holds_out: bool = True
-) -> Inputs:
-    """Given `problems`, what is free of errors. `verbatim` is how the first release read its input."""
+def read_inputs(options: Options, problems: Problems | None = None, *, holds_out: bool = True) -> Inputs:
+    """Given `problems`, what is free of errors."""
     _check_needs(options)
     named = _name_tests(options.test)
     with collecting(problems) as problems:
         corpus = Corpus(train=[])
         with problems.noting():
             corpus = _recipe_corpus(options)
-        form = TextForm(options.text_case, options.punctuation, composes=not verbatim)
-        read = partial(read_set, problems=problems, sides=not verbatim)
+        form = TextForm(options.text_case, options.punctuation)
+        read = partial(read_set, problems=problems)
         sets = {TRAIN: read(parts_of(options.train)) if options.train else corpus.train}
         if (dev := read(parts_of(options.dev)) if options.dev else corpus.dev) is not None:
             sets[DEV] = dev
@@ -191,27 +187,23 @@ def read_inputs(
         spelling = None
         if not options.ali:
             with problems.noting():
-                spelling = _spelling(options, corpus, sets[TRAIN], vocabularies[TRAIN], form.composes)
+                spelling = _spelling(options, corpus, sets[TRAIN], vocabularies[TRAIN])
     estimated = options.ali or options.lm_order or options.search == "greedy"
     return Inputs(sets, spelling, None if estimated else options.lm or corpus.lm, vocabularies)
 
 
-def _spelling(
-    options: Options, corpus: Corpus, train: list[Utterance], words: set[str], composes: bool
-) -> Spelling | None:
+def _spelling(options: Options, corpus: Corpus, train: list[Utterance], words: set[str]) -> Spelling | None:
     case = None if options.case_sensitive else case_of(words)
     if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
         return Spelling(
             str(lexicon),
-            composes=composes,
             preferred=options.train_pronunciations,
             unstressed=options.stress_marks == "remove",
             case=case,
             guesses=options.unknown_words == "guess",
         )
     if options.alphabet:
-        characters = read_alphabet(options.alphabet)
-        alphabet = alphabet_of(map(compose, characters)) if composes else characters
+        alphabet = alphabet_of(map(compose, read_alphabet(options.alphabet)))
     elif not train:
         return None
     else:
@@ -221,10 +213,10 @@ def _spelling(
         raise InputError(
             source, None, "the training transcripts are all empty. Write each utterance's words."
         )
-    if len(alphabet) > MAX_CHARACTERS and composes:
+    if len(alphabet) > MAX_CHARACTERS:
         problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
         raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
-    return Spelling(alphabet=alphabet, composes=composes, case=case)
+    return Spelling(alphabet=alphabet, case=case)
 
 
 def data_dir_of(options: Options, name: str) -> Path:

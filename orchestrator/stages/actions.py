@@ -25,7 +25,6 @@ from orchestrator.recipe.resolve import data_dir_of, read_inputs
 from orchestrator.stages.facts import pronunciations
 from orchestrator.stages.lending import locate
 from orchestrator.stages.position import position
-from orchestrator.stages.reading import reads_verbatim
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.steps import EVALUATION_FACTS
 from orchestrator.train.schedule import format_schedule
@@ -46,7 +45,7 @@ class Actions:
 
     def write_data(self, shards: Mapping[str, int]) -> list[Path]:
         written = []
-        sets = read_inputs(self._options, verbatim=reads_verbatim(self._experiment)).sets
+        sets = read_inputs(self._options).sets
         for name, utterances in sets.items():
             shutil.rmtree(self._experiment.data_shard(name, 0).parent, ignore_errors=True)
             written += write_data_dir(self._experiment.data(name), utterances)

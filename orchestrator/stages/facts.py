@@ -14,7 +14,6 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.networks.user.source import is_user_module, source_digest
 from orchestrator.options import Options, names_in, show, unused_by
 from orchestrator.recipe.resolve import Inputs
-from orchestrator.recipe.tables import first_defaults
 from orchestrator.units.guesses import Words
 from orchestrator.units.lexicon import Lexicon
 
@@ -23,7 +22,6 @@ Facts = Mapping[str, Any]
 FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
 ALPHABET = "the alphabet"
 LM_WORDS = "the choice of the language model's words"
-READING = "the way that the corpus is read"
 TOPOLOGY = "the chain topology"
 SETS, PATHS = "the list of sets", "the audio's location"
 ALIGNMENTS, KALDI_GRAPH, INIT_MODEL = "the alignments", "the decoding graph", "the model to start from"
@@ -68,11 +66,9 @@ def gather_facts(
     words: Words | None,
     config: FeatureConfig,
     digests: Digests,
-    *,
-    verbatim: bool,
 ) -> dict[str, Any]:
     utterances = [each for members in inputs.sets.values() for each in members]
-    sources = _by_content(utterances, digests, verbatim)
+    sources = _by_content(utterances, digests)
     facts = _settings(options)
     facts[FEATURE_CONFIG] = " ".join(f"--{name}={value}" for name, value in config.settings.items())
     if is_user_module(options.model):
@@ -111,7 +107,7 @@ def gather_facts(
 
 
 def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
-    """An option that `before` is too old to know counts as having had its first default.
+    """An option that `before` is too old to know counts as having had its default.
 
     A fact about an input that a run does not have is absent.
     """
@@ -131,14 +127,14 @@ def describe_change(fact: str, before: Facts, now: Facts) -> str:
 
 def _with_defaults(facts: Facts) -> Facts:
     objective = facts.get("objective", "ctc")
-    return {**_settings(Options(objective=objective)), **first_defaults(objective), **facts}
+    return {**_settings(Options(objective=objective)), **facts}
 
 
 def _settings(options: Options) -> dict[str, Any]:
     return options.model_dump(mode="json", exclude=set(names_in("input", "running")))
 
 
-def _by_content(utterances: Iterable[Utterance], digests: Digests, verbatim: bool) -> dict[str, str]:
+def _by_content(utterances: Iterable[Utterance], digests: Digests) -> dict[str, str]:
     """Each source of audio or features, with the digests of its files in place of their names."""
     files: dict[str, tuple[str, ...]] = {}
     for each in utterances:
@@ -150,8 +146,7 @@ def _by_content(utterances: Iterable[Utterance], digests: Digests, verbatim: boo
     contents = digests.of(chain.from_iterable(files.values()))
 
     def renamed(source: str) -> str:
-        # The first release did not find a file's name in `a//b.wav`, and its facts must still match.
-        text = source if verbatim else _IDLE_SLASHES.sub("/", source)
+        text = _IDLE_SLASHES.sub("/", source)
         for path in files[source]:
             text = text.replace(path, contents[path])
         # A path needs quotes in a pipe under one directory, and none under another.

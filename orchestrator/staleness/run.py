@@ -12,20 +12,20 @@ from orchestrator.corpus.formats import parts_of
 from orchestrator.corpus.problems import Problems
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.digests import Digests
+from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.scp import relocate
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
 from orchestrator.options import Stage
-from orchestrator.recipe import kept
 from orchestrator.recipe.autotune import fit_options
 from orchestrator.recipe.resolve import ResolvedOptions, feature_config_for, read_inputs
-from orchestrator.stages.facts import INIT_MODEL, READING, gather_facts
+from orchestrator.stages.facts import INIT_MODEL, gather_facts
 from orchestrator.stages.lending import check_fit, locate
 from orchestrator.stages.position import position
 from orchestrator.stages.provenance import write_provenance
-from orchestrator.stages.reading import READING_VERSION, reads_verbatim, tell_warnings
+from orchestrator.stages.reading import tell_warnings
 from orchestrator.stages.run_plan import RunPlan, clear_failures
 from orchestrator.stages.sharding import search_shards
 from orchestrator.stages.steps import (
@@ -55,9 +55,9 @@ class Run:
         self.experiment = locate(options)
         self.options = options
         self._init_model = options.starts_from
-        self._verbatim, self._problems = reads_verbatim(self.experiment), Problems()
-        self.inputs = read_inputs(options, self._problems, verbatim=self._verbatim)
-        self.feature_config = feature_config_for(options, self.inputs.sets[TRAIN], verbatim=self._verbatim)
+        self._problems = Problems()
+        self.inputs = read_inputs(options, self._problems)
+        self.feature_config = feature_config_for(options, self.inputs.sets[TRAIN])
         if self._problems.errors:
             # The audio's faults are told in the same breath.
             self._check(self.inputs.sets)
@@ -99,16 +99,13 @@ class Run:
             self._words,
             self.feature_config,
             self._digests,
-            verbatim=self._verbatim,
         )
-        if not self._verbatim:
-            facts[READING] = READING_VERSION
         if self.kaldi:
             facts |= self.kaldi.facts(self._digests)
             self.kaldi.warn_of_idle_options()
         if self._init_model:
             facts[INIT_MODEL] = self._init_model.checksum
-        facts[kept.FACT] = asdict(self.fit.defaults)
+        facts[DEFAULTS] = asdict(self.fit.defaults)
         surveyor = Surveyor(self.experiment, self.options, facts, self._digests, self.fit.fresh)
         survey = surveyor.survey(self.steps)
         borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
@@ -175,7 +172,7 @@ class Run:
     def _check(self, heard: Collection[str]) -> None:
         from orchestrator.check import Scope, check_inputs
 
-        scope = Scope(heard, _MOST_COSTLY_SOURCES, limits=not self._verbatim)
+        scope = Scope(heard, _MOST_COSTLY_SOURCES)
         check_inputs(self.options, self.inputs, self.feature_config, self._problems, scope)
         self._problems.raise_errors()
 

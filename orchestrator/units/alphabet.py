@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.corpus.arpa import ranked_words
@@ -26,8 +26,6 @@ class Spelling:
 
     path: str | None = None
     alphabet: Sequence[str] = ()
-    composes: bool = False
-    """Whether the words of the lexicon and the language model are put in NFC, as the transcripts are."""
     preferred: Sequence[str] = ()
     unstressed: bool = False
     case: Case | None = None
@@ -40,7 +38,7 @@ class Spelling:
     def lexicon(self, words: Collection[str]) -> Lexicon:
         """One that has as many of `words` as can be had."""
         if not self.path:
-            return replace(spell(words, self.alphabet), composed=self.composes)
+            return spell(words, self.alphabet)
         lexicon = self.as_listed()
         if self.case:
             lexicon = lexicon.matching(self.case, words)
@@ -51,7 +49,7 @@ class Spelling:
 
     def as_listed(self) -> Lexicon:
         assert self.path
-        lexicon = read_lexicon(Path(self.path), self.composes)
+        lexicon = read_lexicon(Path(self.path))
         return lexicon.unstressed() if self.unstressed else lexicon
 
     def words_of(self, lm: Path | None, trained: Container[str]) -> dict[str, list[str]]:
@@ -59,7 +57,7 @@ class Spelling:
 
         Each has the model's own forms of it, of which the search uses the first.
         """
-        return recased(ranked_words(lm, self.composes) if lm else (), self.case or "keep", trained)
+        return recased(ranked_words(lm) if lm else (), self.case or "keep", trained)
 
 
 def read_alphabet(path: Path) -> list[str]:

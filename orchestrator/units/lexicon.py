@@ -25,8 +25,6 @@ class Lexicon:
     """In the file's order. CTC trains on the first."""
     alphabet: tuple[str, ...] = ()
     """If the words are spelled from one: all its units, used or not."""
-    composed: bool = False
-    """Whether its words are in NFC, so that a language model's have to be."""
 
     @property
     def lacks(self) -> str:
@@ -92,7 +90,7 @@ class Lexicon:
         return replace(self, pronunciations=self.pronunciations | added)
 
 
-def read_lexicon(path: Path, composes: bool = False) -> Lexicon:
+def read_lexicon(path: Path) -> Lexicon:
     problems = Problems()
     entries = [
         (number, _fields(line))
@@ -117,11 +115,11 @@ def read_lexicon(path: Path, composes: bool = False) -> Lexicon:
                 f"{word[:60]!r} has no phones. Write them after the word, with spaces between, "
                 "or remove the line.",
             )
-        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", compose(word) if composes else word), [])
+        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", compose(word)), [])
         if tuple(phones) not in variants:
             variants.append(tuple(phones))
     problems.raise_errors()
-    return Lexicon(pronunciations, composed=composes)
+    return Lexicon(pronunciations)
 
 
 def _fields(line: str) -> list[str]:

@@ -19,13 +19,12 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import read_egs
 from orchestrator.errors import InputError
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import read_facts, write_facts
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.kaldi.matrix import encode_matrix
 from orchestrator.recipe.resolve import read_inputs, resolve_options
-from orchestrator.stages.facts import READING, audio
+from orchestrator.stages.facts import audio
 from orchestrator.stages.reading import tell_warnings
 from orchestrator.staleness import run as run_module
 
@@ -106,22 +105,6 @@ def test_lexicon_and_language_model_meet_the_text_in_any_unicode_form(project):
     project.run_here(target="train", exit_stage=1)
     assert (project.exp / "egs/train.left_out.tsv").read_text() == ""
     assert "ÉÉN" in (project.exp / "graph/words.txt").read_text().split()
-
-
-def test_an_experiment_of_the_first_release_keeps_its_text_and_its_rate(project, monkeypatch):
-    data = project.directory / "data"
-    replace_in([*data.glob("*/text"), data / "lexicon.txt"], "ONE", "E\u0301E\u0301N")
-    for path in data.glob("audio/*"):
-        soundfile.write(path, soundfile.read(path)[0][::2], 8000)
-    with monkeypatch.context() as patch:
-        patch.setattr(run_module, "reads_verbatim", lambda _: True)
-        project.run_here(target="egs")
-    assert "E\u0301E\u0301N" in (project.exp / "data/train/text").read_text()
-    assert project.run_here(target="egs") == []
-    experiment = Experiment(project.exp)
-    write_facts(experiment, read_facts(experiment) | {READING: 2})
-    assert "features.train.0" in project.run_here(target="egs")
-    assert "--sample-frequency=8000" in read_facts(experiment)["the feature config"]
 
 
 def stored(directory, files):

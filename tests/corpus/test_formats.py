@@ -2,7 +2,6 @@ import csv
 import gzip
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -215,7 +214,6 @@ def test_the_side_of_a_call_chooses_a_channel_that_is_not_chosen_yet(tmp_path, w
         (tmp_path / name).write_text(lines)
     utterances = read_set([tmp_path])
     assert [each.channel for each in utterances] == channels
-    assert read_set([tmp_path], sides=False) == [replace(each, channel=None) for each in utterances]
 
 
 transcripts = st.text(st.sampled_from([*",;|\t\n\"' \u00a0", "é", "a", "1"]), max_size=8)

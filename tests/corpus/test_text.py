@@ -14,7 +14,6 @@ from orchestrator.corpus.utterance import Utterance
     [
         (TextForm(), "Cafe\u0301,\u00a0zee\u00adman\u200bnu", "Café, zeeman nu"),
         (TextForm(), "\u0645\u06cc\u200c\u0631", "\u0645\u06cc\u200c\u0631"),
-        (TextForm(composes=False), "e\u0301 a\u00adb", "e\u0301 a\u00adb"),
         (TextForm("upper"), "één <unk> [noise]", "ÉÉN <unk> [noise]"),
         (TextForm("lower", "remove"), "«Zo\u2019n 'e-mail', -- 3.5 a/b?» <UNK>", "zo'n e-mail 3.5 a b <UNK>"),
     ],
@@ -27,7 +26,7 @@ def test_the_stated_normalisation(form, text, expected):
     st.text(
         st.sampled_from([*"aAß1.,'-<>[] ", *"\u0301\u00c9\u0130\u0390\u2019\u00a0\u00ad\u200b"]), max_size=12
     ),
-    st.builds(TextForm, composes=st.just(True)),
+    st.builds(TextForm),
 )
 def test_training_and_scoring_see_the_same_words_in_either_unicode_form(text, form):
     words = form.words(text)

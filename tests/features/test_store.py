@@ -250,14 +250,9 @@ def test_damage_anywhere_in_the_index_is_named_or_harmless(tmp_path, utterances)
                 assert error.path == str(path)
 
 
-@pytest.mark.parametrize("older", [False, True])
-def test_an_index_too_large_to_hold_gives_the_same(tmp_path, utterances, monkeypatch, older):
+def test_an_index_too_large_to_hold_gives_the_same(tmp_path, utterances, monkeypatch):
     expected = load(build(tmp_path, utterances, shards=3), "speaker")
     monkeypatch.setattr(columns, "BLOCK_BYTES", 1)
-    if older:
-        arrays = dict(np.load(tmp_path / "index.npz"))
-        del arrays["places"], arrays["place_spans"]
-        np.savez(tmp_path / "index.npz", **arrays)
     assert_same(load(tmp_path, "speaker"), expected)
 
 

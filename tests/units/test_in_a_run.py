@@ -8,10 +8,10 @@ import pytest
 
 from orchestrator.egs.index import read_egs
 from orchestrator.errors import InputError
+from orchestrator.experiment import migrate
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stored_facts import read_facts, write_facts
 from orchestrator.inference import export_model
-from orchestrator.recipe import kept
 from orchestrator.units import g2p
 from tests.units.spelling_rules import as_lines, make_up, pronounce
 
@@ -115,7 +115,8 @@ def test_an_experiment_from_before_guessing_keeps_its_egs_and_lends_them(project
     assert "the lexicon lacks 'SIX'" in left_out(project)
     facts = read_facts(Experiment(project.exp))
     for name in ("unknown_words", "case_sensitive", "stress_marks"):
-        del facts[kept.FACT]["options"][name]
+        del facts[migrate.DEFAULTS]["options"][name]
+    facts[migrate._MARK_OF_VERSION_1] = 2
     write_facts(Experiment(project.exp), facts)
     assert project.run_here(target="egs") == []
     assert "train.last" in project.run_here(target="train", exit_stage=1, exp="exp/new", egs_dir=project.exp)

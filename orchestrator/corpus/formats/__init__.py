@@ -18,15 +18,13 @@ _KALDI_FILES = ("text", "wav.scp", "feats.scp", "segments", "utt2spk")
 _FOLDERS_LIST = "metadata.csv"
 
 
-def read_set(
-    paths: Iterable[Path], problems: Problems | None = None, *, sides: bool = True
-) -> list[Utterance]:
+def read_set(paths: Iterable[Path], problems: Problems | None = None) -> list[Utterance]:
     """The utterances of all `paths`, sorted by id. Given `problems`, those that are free of errors."""
     listing = Listing()
     with collecting(problems) as problems:
         for path in paths:
             with problems.noting():
-                _read(path, listing, problems, sides)
+                _read(path, listing, problems)
         return listing.with_unique_ids(problems)
 
 
@@ -44,13 +42,13 @@ def set_name(path: Path) -> str:
     return path.resolve().name if path.name in ("", "..") else path.name
 
 
-def _read(path: Path, listing: Listing, problems: Problems, sides: bool) -> None:
+def _read(path: Path, listing: Listing, problems: Problems) -> None:
     if not path.exists():
         raise InputError(path, None, "no such file or directory. Check the path.")
     if not path.is_dir():
         _read_list(path, listing, problems)
     elif any((path / name).exists() for name in _KALDI_FILES):
-        listing.named += read_data_dir(path, problems, sides=sides)
+        listing.named += read_data_dir(path, problems)
     elif (path / _FOLDERS_LIST).exists():
         _read_list(path / _FOLDERS_LIST, listing, problems)
     elif librispeech.is_tree(path):

@@ -1,0 +1,19 @@
+"""All that korch knows of what older releases stored. It is applied as a file is read."""
+
+from typing import Any
+
+DEFAULTS = "the defaults"
+"""The fact that holds the defaults which an experiment was started with."""
+
+# Only version 1 of the facts has this one.
+_MARK_OF_VERSION_1 = "the way that the corpus is read"
+# Newer options whose default is not how version 1 behaved.
+_BEHAVIOUR_OF_VERSION_1 = {"unknown_words": "leave_out", "case_sensitive": True}
+
+
+def migrate_facts(facts: dict[str, Any]) -> dict[str, Any]:
+    if facts.pop(_MARK_OF_VERSION_1, None) is not None:
+        stored = facts[DEFAULTS]
+        options = _BEHAVIOUR_OF_VERSION_1 | stored["options"]
+        facts[DEFAULTS] = {"options": options, "fitted_to": stored["fitted_to"]}
+    return facts
