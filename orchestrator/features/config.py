@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -58,6 +58,18 @@ _UNSUPPORTED: dict[str, Setting] = {
     "vtln-warp": 1.0,
     "write-utt2dur": "",
 }
+# Kaldi's other configs, by a word in their usual names, with options that only they have.
+_FOREIGN = {
+    "PLP": "lpc-order compress-factor cepstral-scale",
+    "pitch": "min-f0 max-f0 soft-min-f0 penalty-factor lowpass-cutoff resample-frequency delta-pitch "
+    "nccf-ballast nccf-ballast-online frames-per-chunk simulate-first-pass-online pitch-scale pov-scale "
+    "delta-pitch-scale delay add-pov-feature add-normalized-log-pitch add-delta-pitch add-raw-log-pitch "
+    "normalization-left-context normalization-right-context",
+    "spectrogram": "return-raw-fft",
+    "VAD": "vad-energy-threshold vad-energy-mean-scale vad-frames-context vad-proportion-threshold",
+    "CMVN": "norm-means norm-vars cmn-window",
+}
+_NOT_COMPUTED = "and korch computes only MFCCs and mel energies. Give a config for those, or a feats.scp."
 _RANGES = {
     "blackman-coeff": (0, 1),
     "cepstral-lifter": (0, 1000),
@@ -105,20 +117,35 @@ class FeatureConfig:
         return float(self["frame-shift"]) / 1000
 
 
-def read_feature_config(kind: Kind, path: Path, rate: Callable[[], float] | None = None) -> FeatureConfig:
-    """As in Kaldi, `#` starts a comment, `_` stands for `-`, and the last value of an option counts.
+def kind_of_config(path: Path) -> Kind:
+    """Kaldi knows the kind from the program that reads the file. Here its options tell, or else its name."""
+    options = {name: value for _, name, value in _read_options(path)}
+    words = re.findall("[a-z]+", path.stem.lower())
+    named = [kind for kind in DEFAULTS if kind in path.stem.lower()]
+    if not named and (other := next((each for each in _FOREIGN if each.lower() in words), None)):
+        problem = f"its name says {other}, {_NOT_COMPUTED} If the name misleads, add feature_type=."
+        raise InputError(path, None, problem)
+    for name in options:
+        if len(owners := [kind for kind, known in DEFAULTS.items() if name in known]) == 1:
+            return owners[0]
+    if len(named) == 1:
+        return named[0]
+    # It changes nothing of mel energies, and is all that Kaldi's usual MFCC config says.
+    if named or _BOOLEANS.get(options.get("use-energy", "").lower()) is False:
+        problem = "it may be for MFCCs or for mel energies. Add feature_type=mfcc or feature_type=fbank."
+        raise InputError(path, None, problem)
+    return "fbank"
 
-    If the file states no sample rate, `rate` is asked for one, which is taken if the other options allow it.
-    """
+
+def read_feature_config(kind: Kind, path: Path, rate: Callable[[], float] | None = None) -> FeatureConfig:
+    """If the file states no sample rate, that of `rate` is taken, provided that the other options allow it."""
     values: dict[str, Setting] = {}
     line_numbers: dict[str, int] = {}
-    for number, line in read_lines(path):
-        if option := line.partition("#")[0].strip():
-            try:
-                name, value = _parse_option(kind, option)
-            except ValueError as error:
-                raise InputError(path, number, str(error)) from None
-            values[name], line_numbers[name] = value, number
+    for number, name, text in _read_options(path):
+        try:
+            values[name], line_numbers[name] = _parse_option(kind, name, text), number
+        except ValueError as error:
+            raise InputError(path, number, str(error)) from None
     if rate and "sample-frequency" not in values:
         suited = values | {"sample-frequency": rate()}
         values = values if _find_conflict(FeatureConfig(kind, suited)) else suited
@@ -132,11 +159,20 @@ def read_feature_config(kind: Kind, path: Path, rate: Callable[[], float] | None
     return config
 
 
-def _parse_option(kind: Kind, option: str) -> tuple[str, Setting]:
-    match = _OPTION.fullmatch(option)
-    if match is None:
-        raise ValueError(f"expected one `--name=value` on the line, not `{option}`.")
-    name = match[1].lower().replace("_", "-")
+def _read_options(path: Path) -> Iterator[tuple[int, str, str]]:
+    """Line, name and value. As in Kaldi, `#` starts a comment, and `_` stands for `-`."""
+    for number, line in read_lines(path):
+        if not (option := line.partition("#")[0].strip()):
+            continue
+        if not (match := _OPTION.fullmatch(option)):
+            raise InputError(path, number, f"expected one `--name=value` on the line, not `{option}`.")
+        name = match[1].lower().replace("_", "-")
+        if other := next((each for each, own in _FOREIGN.items() if name in own.split()), None):
+            raise InputError(path, number, f"--{name} belongs in a {other} config, {_NOT_COMPUTED}")
+        yield number, name, match[2] or ""
+
+
+def _parse_option(kind: Kind, name: str, text: str) -> Setting:
     known = DEFAULTS[kind] | _WITHOUT_EFFECT | _UNSUPPORTED
     if name not in known:
         for other, defaults in DEFAULTS.items():
@@ -144,12 +180,12 @@ def _parse_option(kind: Kind, option: str) -> tuple[str, Setting]:
                 raise ValueError(f"--{name} is an option of {other}, not {kind}. Remove it, or use {other}.")
         nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
         raise ValueError(f"unknown option --{name}. Did you mean --{nearest}?")
-    value = _parse_value(name, match[2] or "", known[name])
+    value = _parse_value(name, text, known[name])
     if _UNSUPPORTED.get(name, value) != value:
         raise ValueError(f"--{name} is not supported. Remove it, or give features from Kaldi in a feats.scp.")
     if name == "window-type" and value not in _WINDOWS:
         raise ValueError(f"there is no window `{value}`. Use one of {', '.join(_WINDOWS)}.")
-    return name, value
+    return value
 
 
 def _parse_value(name: str, text: str, default: Setting) -> Setting:
