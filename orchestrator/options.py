@@ -164,7 +164,9 @@ class Options(BaseModel):
         0.1, "data", "The share of training speech that is held out when there is no `dev`.", gt=0, lt=1
     )
 
-    feature_type: Literal["fbank", "mfcc"] = _option("fbank", "features", "The kind of features.")
+    feature_type: Literal["fbank", "mfcc"] | None = _option(
+        None, "features", "The kind of features; by default that of `feature_config`, or else `fbank`."
+    )
     feature_config: _Path | None = _option(
         None, "input", "A Kaldi feature config; by default `conf/<feature_type>.conf`."
     )

@@ -24,7 +24,7 @@ from orchestrator.egs.labels import ChainSpeller, Speller
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options
-from orchestrator.recipe.resolve import Inputs
+from orchestrator.recipe.resolve import Inputs, ResolvedOptions
 from orchestrator.units.guesses import Words, match_words
 
 
@@ -48,7 +48,7 @@ class Summary:
 
 @without_cycles()
 def check_inputs(
-    options: Options, inputs: Inputs, config: FeatureConfig, problems: Problems, scope: Scope
+    options: ResolvedOptions, inputs: Inputs, config: FeatureConfig, problems: Problems, scope: Scope
 ) -> dict[str, Summary]:
     spelling, lexicon = inputs.spelling, None
     if words := _match_words(inputs, problems):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +12,22 @@ from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sampling import sample_of
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
+from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.compute import FeatureComputer
-from orchestrator.features.config import FeatureConfig
+from orchestrator.features.config import FeatureConfig, Kind
 from orchestrator.features.extract import matrix_shape, read_matrix
-from orchestrator.features.kinds import KIND_NAMES, deviations_of, kind_of_features, sample_features
+from orchestrator.features.kinds import (
+    KIND_NAMES,
+    deviations_of,
+    kind_of_features,
+    kind_of_model,
+    mismatch,
+    sample_features,
+)
 from orchestrator.kaldi.matrix import Matrix
-from orchestrator.options import Options
+from orchestrator.recipe.init_model import network_file
+from orchestrator.recipe.resolve import ResolvedOptions
 
 _KIND, _ADVICE = "unlike-features", "Give a feats.scp of the same kind to all of the data, or to none."
 _COMPUTED_AGAIN, _COMPUTED = 5, 20
@@ -30,8 +40,14 @@ _LIKE_SETS = 0.25
 _Set = Sequence[Utterance]
 
 
+class _Fault(NamedTuple):
+    message: str
+    is_guess: bool
+    """It rests on how the values are spread, so it yields to the user's word."""
+
+
 def check_dimensions(
-    sets: Mapping[str, _Set], options: Options, config: FeatureConfig, problems: Problems
+    sets: Mapping[str, _Set], options: ResolvedOptions, config: FeatureConfig, problems: Problems
 ) -> None:
     places = SoundPlaces()
     dims = {name: _dimension(utterances[0], config) for name, utterances in sets.items() if utterances}
@@ -49,11 +65,17 @@ def check_dimensions(
             problems.error(
                 _KIND, *places.of_clip(first), f"{problem} {_name_config() if is_mixed else _ADVICE}"
             )
-        elif dim and dims.get(TRAIN) and name != TRAIN:
+        elif dim and dims.get(TRAIN):
             # The check of the sound reports what cannot be read.
             with suppress(InputError):
-                if fault := _find_other_kind(sets, name, options, config):
-                    problems.error(_KIND, *places.of_clip(first), fault)
+                if name == TRAIN:
+                    fault = _unlike_init_model(sets[name], options, config)
+                else:
+                    fault = _find_other_kind(sets, name, options, config)
+                if fault:
+                    stated = options.feature_config and "feature_type" in options.chosen
+                    report = problems.warn if fault.is_guess and stated else problems.error
+                    report(_KIND, *places.of_clip(first), fault.message)
 
 
 def _name_config(kind: str = "KIND") -> str:
@@ -71,18 +93,35 @@ def _dimension(utterance: Utterance, config: FeatureConfig) -> int:
         return 0
 
 
+def _unlike_init_model(train: _Set, options: ResolvedOptions, config: FeatureConfig) -> _Fault | None:
+    ready = bool(train[0].features)
+    # Two configs have been compared already.
+    if not (start := options.starts_from) or (not ready and (start.features or not config.logarithmic)):
+        return None
+    if start.features:
+        trained: Kind | None = start.features.kind
+    else:
+        trained = kind_of_model(start.description, read_model(network_file(start.path)).tensors)
+    if not (unlike := mismatch(trained, kind_of_features(sample_features(train)) if ready else config.kind)):
+        return None
+    advice = "Give the features that it was trained on, and name them with"
+    return _Fault(
+        f"init_model={start.path} {unlike}. {advice} feature_type={trained} feature_config=FILE.", True
+    )
+
+
 def _find_other_kind(
-    sets: Mapping[str, _Set], name: str, options: Options, config: FeatureConfig
-) -> str | None:
+    sets: Mapping[str, _Set], name: str, options: ResolvedOptions, config: FeatureConfig
+) -> _Fault | None:
     samples = {each: sample_features(sets[each]) for each in (TRAIN, name) if sets[each][0].features}
     kinds = {each: kind_of_features(sample) for each, sample in samples.items()}
     if len(samples) != 1:
         trained, other = kinds.get(TRAIN), kinds.get(name)
         if not (trained and other) or trained == other:
             return None
-        return (
-            f"the {name} set has {KIND_NAMES[other]}, and the training data {KIND_NAMES[trained]}. {_ADVICE}"
-        )
+        problem = f"the {name} set has {KIND_NAMES[other]}, and the training data {KIND_NAMES[trained]}."
+        advice = "If one config made both, name it with feature_type=KIND feature_config=FILE."
+        return _Fault(f"{problem} {_ADVICE} {advice}", True)
 
     ((ready, sample),) = samples.items()
     heard, kind = TRAIN if ready == name else name, kinds[ready]
@@ -96,10 +135,11 @@ def _find_other_kind(
         return None
     else:
         doubt = "looks unlike them, and has no audio to compare with"
-    return (
+    problem = (
         f"the {heard} set's audio would get {config.dim} {KIND_NAMES[config.kind]} by the feature config, "
         f"but the {ready} set's feats.scp {doubt}. {_name_config(kind or config.kind)}"
     )
+    return _Fault(problem, same is None)
 
 
 def _compute(config: FeatureConfig, utterances: _Set, seed: str = "") -> list[Matrix]:

@@ -138,7 +138,7 @@ def kind_of_config(path: Path) -> Kind:
 
 
 def read_feature_config(kind: Kind, path: Path, rate: Callable[[], float] | None = None) -> FeatureConfig:
-    """If the file states no sample rate, that of `rate` is taken, provided that the other options allow it."""
+    """If the file states no sample rate, that of `rate` is taken where the other options allow it."""
     values: dict[str, Setting] = {}
     line_numbers: dict[str, int] = {}
     for number, name, text in _read_options(path):

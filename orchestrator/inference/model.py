@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.console import warn
 from orchestrator.base.files import digest_file, read_record, write_record
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
@@ -87,9 +88,8 @@ def find_model(path: Path, best: bool, mfcc_config: AnyPath | None, fbank_config
         raise KorchError("there is an MFCC config and an fbank config. Give the one that training used.")
     config = read_feature_config("mfcc" if mfcc_config else "fbank", Path(mfcc_config or fbank_config or ""))
     if config.logarithmic and (unlike := mismatch(trained := model.feature_kind(), config.kind)):
-        raise KorchError(
-            f"{path} {unlike}. Give the config that training used, with --{trained}-config FILE."
-        )
+        # The user has named the kind, and the model's is only judged from its weights.
+        warn(f"it seems that {path} {unlike}. If so, give its own config, with --{trained}-config.")
     return replace(model, features=config)
 
 

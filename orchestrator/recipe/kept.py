@@ -31,9 +31,9 @@ def todays_defaults(options: Options) -> Defaults:
 
 
 def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:
-    """A new experiment finds words in the lexicon as the one whose egs it uses did by default."""
+    """A new experiment reads its words and its feature config as the one whose egs it uses did."""
     theirs = lenders_facts[DEFAULTS]["options"] if lenders_facts else {}
-    shared = {"unknown_words", "case_sensitive"} & theirs.keys() & defaults.options.keys()
+    shared = {"unknown_words", "case_sensitive", "feature_type"} & theirs.keys() & defaults.options.keys()
     return replace(defaults, options=defaults.options | {name: theirs[name] for name in shared})
 
 

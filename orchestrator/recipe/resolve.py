@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.console import warn
 from orchestrator.base.garbage import without_cycles
 from orchestrator.corpus.case import case_of
 from orchestrator.corpus.formats import parts_of, read_set, set_name
@@ -18,7 +19,7 @@ from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stored_facts import read_facts
-from orchestrator.features.config import FeatureConfig, read_feature_config
+from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
 from orchestrator.options import OBJECTIVE_DEFAULTS, Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config
 from orchestrator.recipe.init_model import InitModel, handed_down_by_kaldi, read_init_model
@@ -101,10 +102,21 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     if start:
         start.check_options(options)
     neutral = {name: default_of(name, options.objective) for name in options.unused()}
+    if "feature_type" not in neutral and not {**own, **given}.get("feature_type"):
+        neutral["feature_type"] = _unchosen_feature_type(options.feature_type, options.feature_config)
     resolved = ResolvedOptions.model_construct(**dict(options) | neutral)
     resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
     resolved._starts_from = start
     return resolved
+
+
+def _unchosen_feature_type(kept: Kind | None, config: Path | None) -> Kind:
+    if not kept:
+        return kind_of_config(config) if config else "fbank"
+    with suppress(InputError):
+        if config and (own := kind_of_config(config)) != kept:
+            warn(f"the experiment keeps feature_type={kept}, though {config} is for feature_type={own}.")
+    return kept
 
 
 def _for_chosen_parts(own: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -131,7 +143,7 @@ def _refuse_other_corpus(experiment: Experiment) -> None:
 
 
 def feature_config_path(options: Options) -> Path:
-    return options.feature_config or find(Path("conf", f"{options.feature_type}.conf"))
+    return options.feature_config or find(Path("conf", f"{options.feature_type or 'fbank'}.conf"))
 
 
 def feature_config_for(
@@ -148,7 +160,7 @@ def feature_config_for(
 
         return suitable_rate(train if opens_audio else [])
 
-    config = read_feature_config(options.feature_type, feature_config_path(options), rate)
+    config = read_feature_config(options.feature_type or "fbank", feature_config_path(options), rate)
     if start and train and not train[0].features:
         start.check_features(config)
     return config

@@ -11,7 +11,6 @@ from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.given import GivenFeatures
-from orchestrator.features.kinds import kind_of, kind_of_model, mismatch
 from orchestrator.kaldi.nnet2 import read_nnet2
 from orchestrator.networks.base import PlainNetwork, output_dim
 from orchestrator.networks.build import build_network
@@ -51,12 +50,6 @@ def _plain(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> Model
     if place := payload["init_model"]:
         source = read_model(network_file(Path(place)))
         weights, kept = transfer(source, description, weights, place)
-        trained = kind_of_model(source.fields["network"], source.tensors)
-        if unlike := mismatch(trained, kind_of(1 / features.scale())):
-            raise KorchError(
-                f"init_model={place} {unlike}. Give the features that it was trained on: "
-                f"for audio, with feature_type={trained} feature_config=FILE."
-            )
         context.log(f"{kept} of {output_dim(description)} outputs keep their weights from {place}")
     return description, weights
 

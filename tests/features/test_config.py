@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
 from orchestrator.features.compute import FeatureComputer
-from orchestrator.features.config import DEFAULTS, read_feature_config
+from orchestrator.features.config import DEFAULTS, kind_of_config, read_feature_config
+from orchestrator.recipe import kept, resolve
 
 
 def read(directory, text, kind="mfcc"):
@@ -51,6 +52,47 @@ def test_settings_are_canonical(tmp_path):
 def test_faults_name_their_line(tmp_path, line, message):
     with pytest.raises(InputError, match=rf"f\.conf:2: .*{message}"):
         read(tmp_path, f"# comment\n{line}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("mfcc.conf", "--use-energy=false # only non-default option", "mfcc"),
+        ("MFCC8k.conf", "", "mfcc"),
+        ("mfcc_nopitch.conf", "", "mfcc"),
+        ("hires.conf", "--num-mel-bins=40\n--num_ceps=40", "mfcc"),
+        ("mfcc.conf", "--use-power=false", "fbank"),
+        ("fbank_40.conf", "--use-energy=false", "fbank"),
+        ("8k.conf", "--sample-frequency=8000", "fbank"),
+        ("mine.conf", "--use-energy=false", "Add feature_type=mfcc or feature_type=fbank"),
+        ("plp.conf", "--sample-frequency=8000\n--num-ceps=13", "its name says PLP"),
+        ("mine.conf", "--num-ceps=13\n--lpc-order=12", ":2: --lpc-order belongs in a PLP config"),
+        ("online_pitch.conf", "--sample-frequency=8000", "its name says pitch"),
+        ("mine.conf", "--min-f0=60", "a pitch config"),
+        ("online_cmvn.conf", "# empty", "its name says CMVN"),
+    ],
+)
+def test_a_config_tells_its_kind(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    if expected in DEFAULTS:
+        assert kind_of_config(tmp_path / name) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            kind_of_config(tmp_path / name)
+
+
+def test_the_kind_is_the_config_s_unless_chosen_or_kept(tmp_path, monkeypatch, capsys):
+    (tmp_path / "mfcc.conf").write_text("--use-energy=false")
+    given = {"train": "t.csv", "exp": tmp_path / "exp", "feature_config": tmp_path / "mfcc.conf"}
+
+    def dim(**more):
+        return resolve.feature_config_for(resolve.resolve_options(given | more), []).dim
+
+    assert (dim(), dim(feature_type="fbank")) == (13, 23) and not capsys.readouterr().err
+    parts = {"objective": "ctc", "model": "tdnn"}
+    facts = parts | {kept.DEFAULTS: {"options": parts | {"feature_type": "fbank"}}}
+    monkeypatch.setattr(resolve, "read_facts", lambda _: facts)
+    assert dim() == 23 and "keeps feature_type=fbank" in capsys.readouterr().err
 
 
 VALUES = {

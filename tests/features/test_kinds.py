@@ -13,7 +13,7 @@ from orchestrator.cli import check
 from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model
-from orchestrator.features.kinds import kind_of_model
+from orchestrator.features.kinds import deviations_of, kind_of_model
 from orchestrator.inference import Transcriber, export_model
 from tests.workflow import made_up_recipe as recipe
 from tests.workflow.made_up_recipe import FBANK, MFCC, compute, digits, write_features
@@ -58,7 +58,9 @@ def copy(made, tmp_path, monkeypatch):
         ("mfcc test=audio", "train set's feats.scp holds MFCCs. .* feature_type=mfcc feature_config=FILE"),
         ("mfcc_heard dev=audio", "dev set's audio would get 40 mel energies"),
         ("audio test=mfcc", "mfcc set's feats.scp holds MFCCs"),
-        ("fbank test=audio HIRES", "holds mel energies. .* feature_type=fbank"),
+        ("fbank_heard test=audio HIRES", "holds mel energies. .* feature_type=fbank"),
+        (f"fbank test=audio feature_config={ROOT}/conf/mfcc_hires.conf", "holds mel energies"),
+        (f"mfcc test=audio feature_config={ROOT}/conf/mfcc_hires.conf", None),
         ("fbank test=mfcc", "the mfcc set has MFCCs, and the training data mel energies"),
         ("narrow_heard test=audio HIRES", "is not what that gives for its own audio"),
         ("energy_heard test=audio HIRES", "is not what that gives for its own audio"),
@@ -77,6 +79,18 @@ def test_sets_must_be_known_or_seen_to_be_alike(line, message, capsys):
     problems = json.loads(capsys.readouterr().out)["problems"]
     found = [each["message"] for each in problems if each["kind"] == "unlike-features"]
     assert len(found) == bool(message) and all(re.search(message, each) for each in found), found
+    assert all(each["severity"] == "error" for each in problems if each["kind"] == "unlike-features")
+
+
+@pytest.mark.parametrize("line", ["odd test=audio", "fbank test=odd", "odd init_model=on_fbank"])
+def test_a_guess_does_not_lock_out_who_names_the_features(line):
+    """These mel energies vary as cepstra do."""
+    scale = deviations_of(list(compute(MFCC).values()))
+    write_features("odd", {key: each * scale for key, each in compute(FBANK).items()})
+    if "on_fbank" in line:
+        train(train="fbank", exp="on_fbank")
+    assert check.main(line.split()) == 1
+    assert check.main([*line.split(), "feature_type=fbank", f"feature_config={ROOT}/conf/fbank.conf"]) == 0
 
 
 def test_a_run_is_refused_also_when_only_the_config_has_changed():
@@ -86,11 +100,11 @@ def test_a_run_is_refused_also_when_only_the_config_has_changed():
     assert Path("on_mfcc/final.safetensors").exists()
 
 
-def test_a_model_takes_no_features_of_the_other_kind():
+def test_a_model_takes_no_features_of_the_other_kind(capsys):
     refusal = "was trained on MFCCs, and these features are mel energies"
     export_model("on_mfcc", "out")
-    with pytest.raises(KorchError, match=f"{refusal}.* --mfcc-config FILE"):
-        Transcriber("out", fbank_config=ROOT / "conf/fbank.conf")
+    Transcriber("out", fbank_config=ROOT / "conf/fbank.conf")
+    assert re.search(f"warning: .*{refusal}.* --mfcc-config", capsys.readouterr().err)
     transcriber = Transcriber("out", mfcc_config=HIRES["feature_config"])
     assert len(transcriber.data_dir("audio")) == len(transcriber.data_dir("mfcc")) == 20
     with pytest.raises(KorchError, match=refusal):
