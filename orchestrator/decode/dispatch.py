@@ -1,12 +1,11 @@
 """The driver's side of a set's forward pass: a job for each bundle, on whatever slots there are."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
 
+from orchestrator.decode import posteriors
 from orchestrator.decode.batching import bundles
-from orchestrator.decode.posteriors import bundle_path, write_index
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.store import FeatureSet
 from orchestrator.slots.pool import Job, Pool
@@ -17,7 +16,7 @@ class ForwardPass:
         frames = FeatureSet(experiment.features(name), "none").frames
         self._directory = experiment.posteriors(name)
         self._frames = [frames[np.concatenate(bundle)] for bundle in bundles(frames)]
-        self._outputs = [bundle_path(self._directory, bundle) for bundle in range(len(self._frames))]
+        self._outputs = [posteriors.bundle_path(self._directory, each) for each in range(len(self._frames))]
         payload = {
             "task": "forward",
             "model": str(experiment.final),
@@ -30,6 +29,12 @@ class ForwardPass:
         ]
 
     def run(self, pool: Pool) -> list[Path]:
-        shutil.rmtree(self._directory, ignore_errors=True)
-        list(pool.run(self.jobs))
-        return [*self._outputs, write_index(self._directory, self._frames)]
+        """Stores as many bundles as the bound allows, going by the first. The search computes the rest."""
+        posteriors.clear(self._directory)
+        list(pool.run(self.jobs[:1]))
+        ends = np.cumsum([each.sum() for each in self._frames])
+        sizes = ends / max(ends[0], 1) * self._outputs[0].stat().st_size
+        stored = max(1, int(np.count_nonzero(sizes <= posteriors.MOST_BYTES)))
+        list(pool.run(self.jobs[1:stored]))
+        index = posteriors.write_index(self._directory, self._frames, len(self.jobs) - stored)
+        return [*self._outputs[:stored], index]

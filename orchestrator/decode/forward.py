@@ -9,16 +9,34 @@ import torch
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.batching import bundles
-from orchestrator.decode.posteriors import write_posteriors
+from orchestrator.decode.posteriors import Bundle, write_posteriors
 from orchestrator.errors import KorchError
 from orchestrator.networks.base import Network
 from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
 from orchestrator.slots.worker import JobContext
 
 
 def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
     """One bundle of a set."""
+    matrices, frames = _score_bundle(lane, payload, context)
+    write_posteriors(Path(payload["output"]), matrices)
+    return {"work": frames}
+
+
+def bundles_on_cpu(model: Path, features: Path) -> Callable[[int], Bundle]:
+    """For a search that runs the network itself, as Kaldi's decoders do. It sums as a worker would."""
+    lane, payload = Lane(Device("cpu")), {"model": str(model), "features": str(features)}
+    tune_for_cpu()
+    return lambda bundle: _score_bundle(lane, {**payload, "bundle": bundle}, JobContext())[0].items()
+
+
+def _score_bundle(
+    lane: Lane, payload: Mapping[str, Any], context: JobContext
+) -> tuple[dict[str, Array], int]:
+    """The scores by utterance, and the number of input frames."""
     # A pool that decodes runs no other task, so the weights stay as they were loaded.
     network, description = lane.keep(
         "final", payload["model"], lambda: lane.trained_network(payload["model"])
@@ -27,8 +45,8 @@ def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict
     check_dimension(payload["features"], features.dim, description)
     requests = lane.keep("bundles", features, lambda: bundles(features.frames))[payload["bundle"]]
     scored = run_network(lane, network, features.__getitem__, requests, context)
-    write_posteriors(Path(payload["output"]), {features.ids[row]: matrix for row, matrix in scored})
-    return {"work": int(features.frames[np.concatenate(requests)].sum())}
+    frames = int(features.frames[np.concatenate(requests)].sum())
+    return {features.ids[row]: matrix for row, matrix in scored}, frames
 
 
 def check_dimension(source: str | Path, dim: int, description: Mapping[str, Any]) -> None:

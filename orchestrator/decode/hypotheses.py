@@ -1,13 +1,14 @@
 """From a set's posteriors to its `hyp.txt` and `wer`. The dev set chooses the weights for all sets."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.files import read_record, write_record, write_text
 from orchestrator.corpus.table import read_table
-from orchestrator.decode.posteriors import read_shard
+from orchestrator.decode.posteriors import Bundle, read_shard
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import choose_weights, grid
@@ -28,9 +29,18 @@ def search_shard(experiment: Experiment, options: Options, name: str, shard: int
     if len(settings) > 1 and shard == 0:
         say(f"searching the dev set at {len(settings)} settings of lm_weights and word_insertion_penalties")
     searcher = Search.of(options).open(experiment.graph)
+
+    @cache
+    def network() -> Callable[[int], Bundle]:
+        # Imported late, since it needs torch, and most sets have all their posteriors stored.
+        from orchestrator.decode.forward import bundles_on_cpu
+
+        return bundles_on_cpu(experiment.final, experiment.features(name))
+
+    scored = read_shard(experiment.posteriors(name), shard, shards, lambda bundle: network()(bundle))
     found = {
         utterance: [" ".join(words) for words in searcher.decode(matrix, settings)]
-        for utterance, matrix in read_shard(experiment.posteriors(name), shard, shards)
+        for utterance, matrix in scored
     }
     path = _shard_path(experiment, name, shard, shards)
     write_record(path, FORMAT_VERSION, {"hypotheses": found})

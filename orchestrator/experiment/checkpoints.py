@@ -1,10 +1,13 @@
 """The names of an experiment's checkpoints, and which of them are kept."""
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.base.files import sync_directory
+
+_OF_A_JOB = re.compile(r"(?:[0-9]+|combine)\.(?:part)?[0-9]+\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Checkpoints:
     def clear_jobs(self, sparing_from: int | None = None) -> None:
         """Remove the jobs' own models, except those of iteration `sparing_from` and later."""
         for path in self.directory.glob("jobs/*.safetensors"):
+            if not _OF_A_JOB.fullmatch(path.name):
+                continue
             iteration = path.name.partition(".")[0]
             if sparing_from is None or not iteration.isdecimal() or int(iteration) < sparing_from:
                 path.unlink(missing_ok=True)

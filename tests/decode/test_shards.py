@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.corpus.utterance import Utterance
+from orchestrator.decode import posteriors
 from orchestrator.decode.batching import bundles
 from orchestrator.decode.posteriors import bundle_path, read_shard, write_index, write_posteriors
 from orchestrator.errors import KorchError
@@ -48,7 +49,7 @@ def test_one_speakers_hour_fills_the_machine_and_a_tiny_set_does_not(count, seco
     assert search_shards(Options(), "test", utterances, cores) == shards
 
 
-def test_the_number_of_shards_changes_no_byte_and_redoes_nothing(tmp_path):
+def test_the_number_of_shards_and_the_bound_on_the_disk_change_no_word(tmp_path, monkeypatch):
     project = Project.create(tmp_path, test=slice(0, 60))
     project.options |= {"lm_weights": "0.1,0.2", "word_insertion_penalties": -4, "conv_channels": 0}
     # A model that has barely learnt, and so says many different words.
@@ -74,6 +75,14 @@ def test_the_number_of_shards_changes_no_byte_and_redoes_nothing(tmp_path):
     )
     redone = project.run_here()
     assert "graph" in redone and "forward.test" not in redone and results() == alone
+
+    shards = project.exp / "decode_test/shards"
+    (shards / "notes").write_text("mine")
+    monkeypatch.setattr(posteriors, "MOST_BYTES", len(alone[bundle_path(shards, 0)]) + 1)
+    project.run_here(nj=2, stage="decode")
+    assert list(shards.glob("posteriors.*")) == [bundle_path(shards, 0)]
+    assert len(results()) < len(alone) and results().items() <= alone.items()
+    assert (shards / "notes").read_text() == "mine" and project.run_here() == []
 
 
 @pytest.mark.parametrize(
