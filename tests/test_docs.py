@@ -3,18 +3,29 @@
 import re
 from pathlib import Path
 
-from orchestrator.options import MODELS_WITH, Options, objectives_with, show
+from orchestrator.options import option_fields, show
+from orchestrator.options.section import owners_of, parts_for
+from orchestrator.registry import OBJECTIVES
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/options.md"
 HEADER = "| Option | Group | Only for | Default | Meaning |\n|---|---|---|---|---|\n"
 
 
+def only_for(name):
+    """The objectives that have the option, or else those of their parts that do."""
+    owners = {objective: owners_of(name, objective) for objective in OBJECTIVES}
+    for objective, own in owners.items():
+        if own and len(own) < sum(kind == own[0][0] for kind, *_ in parts_for(objective)):
+            return [choice for _, choice in own]
+    return [objective for objective, own in owners.items() if own]
+
+
 def with_current_table(page):
     rows = []
-    for name, field in Options.model_fields.items():
+    for name, field in option_fields().items():
         default = "" if field.default in (None, []) else f"`{show(field.default)}`"
-        users = ", ".join(f"`{each}`" for each in MODELS_WITH.get(name) or objectives_with(name))
+        users = ", ".join(f"`{each}`" for each in only_for(name))
         cells = f"`{name}`", field.json_schema_extra["group"], users, default, field.description
         rows.append(f"| {' | '.join(cells)} |\n")
     return page.partition(HEADER)[0] + HEADER + "".join(rows)

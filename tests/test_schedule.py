@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import KorchError
-from orchestrator.options import Options
+from orchestrator.options import Options, option_fields
 from orchestrator.train.schedule import count_pieces, format_schedule, make_schedule
 
 
@@ -17,7 +17,7 @@ def test_the_schedule_is_the_one_that_kaldi_ran(shared):
     folder = shared / "kaldi-an4/exp/nnet2"
     inputs = {row["name"]: row["value"] for row in rows((folder / "schedule_inputs.tsv").read_text())}
     kaldi = rows((folder / "schedule.tsv").read_text())
-    options = Options(**{name: value for name, value in inputs.items() if name in Options.model_fields})
+    options = Options(**{name: value for name, value in inputs.items() if name in option_fields()})
     pieces = count_pieces(options, int(inputs["num_frames"]), 948)
     assert pieces == int(inputs["num_archives"]) * int(inputs["frames_per_eg"])
 

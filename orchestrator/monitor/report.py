@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from orchestrator.base.files import write_text
 from orchestrator.base.wording import counted, format_duration
@@ -17,7 +17,8 @@ from orchestrator.monitor.terminal import format_basis, format_wer, headline, sl
 from orchestrator.monitor.timeline import close_ups, overview
 from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import HEALTHY, UNKNOWN
-from orchestrator.options import Options, show
+from orchestrator.options import Options, show, unused_by
+from orchestrator.registry import OBJECTIVES
 from orchestrator.slots.stopwatch import COMPUTE
 
 REFRESH_SECONDS = 30
@@ -241,8 +242,7 @@ def _utterance(worst: Record) -> Html:
 
 def _setup(status: Status) -> Html:
     options, machine = status.standing.options, status.environment
-    known = options.get("objective") in get_args(Options.model_fields["objective"].annotation)
-    unused = Options.model_construct(objective=options["objective"]).unused() if known else set()
+    unused = unused_by(options["objective"]) if options.get("objective") in OBJECTIVES else set()
     settings = {name: value for name, value in options.items() if name not in unused}
     gpus = list(machine.get("gpus", {}).values())
     hardware = {

@@ -10,7 +10,7 @@ from orchestrator.base.wording import counted, format_duration
 from orchestrator.experiment.timings import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record
 from orchestrator.monitor.usage import HOST_BOUND, Usage, percent
 from orchestrator.networks.user.source import is_user_module
-from orchestrator.options import Options
+from orchestrator.options import option_fields
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
 from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
 from orchestrator.train.schedule import in_whole_waves
@@ -113,7 +113,7 @@ def _waiting(lead: str, obstacles: Sequence[str], queued: bool) -> Verdict:
 
 def _with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     """For those that an older experiment lacks, or that a cut or an edit of `config.yaml` has spoilt."""
-    found = {name: option.default for name, option in Options.model_fields.items()}
+    found = {name: option.default for name, option in option_fields().items()}
     counts = {name: value for name, value in options.items() if isinstance(value, int) and value > 0}
     return found | counts | {"jobs_per_gpu": options.get("jobs_per_gpu", found["jobs_per_gpu"])}
 

@@ -8,7 +8,7 @@ from orchestrator.corpus.sampling import sampled_sum
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape
-from orchestrator.options import OBJECTIVE_DEFAULTS, default_of, show
+from orchestrator.options import default_of, show
 from orchestrator.recipe.fitted import (
     FILTERBANK_CONV_CHANNELS,
     RAMP,
@@ -18,6 +18,7 @@ from orchestrator.recipe.fitted import (
 )
 from orchestrator.recipe.kept import Defaults
 from orchestrator.recipe.resolve import ResolvedOptions
+from orchestrator.registry import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def fit_options(options: ResolvedOptions, train: Sequence[Utterance], config: Fe
     if options.feature_type == "fbank" and not train[0].features:
         fitted["conv_channels"] = FILTERBANK_CONV_CHANNELS
     fixed = {
-        *OBJECTIVE_DEFAULTS[options.objective],
+        *OBJECTIVES[options.objective].defaults,
         *options.unused(),
         *(RAMP if RAMP & options.chosen else ()),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.experiment.migrate import DEFAULTS
-from orchestrator.options import Options, default_of, names_in
+from orchestrator.options import Options, default_of, names_in, option_fields
 
 Values = Mapping[str, Any]
 
@@ -21,8 +21,8 @@ class Defaults:
 
 def kept_names() -> list[str]:
     """The options whose default bears on a result."""
-    files = {name for name in names_in("input") if Options.model_fields[name].default in (None, [])}
-    return [name for name in Options.model_fields if name not in {"exp", *files, *names_in("running")}]
+    files = {name for name in names_in("input") if option_fields()[name].default in (None, [])}
+    return [name for name in option_fields() if name not in {"exp", *files, *names_in("running")}]
 
 
 def todays_defaults(options: Options) -> Defaults:
@@ -44,5 +44,5 @@ def recall(facts: Values, chosen: Values) -> Defaults | None:
     if any(values[name] != facts[name] for name in ("objective", "model")):
         return None
     # An option that a later release has dropped is of no more concern.
-    known = {name: value for name, value in stored.options.items() if name in Options.model_fields}
+    known = {name: value for name, value in stored.options.items() if name in option_fields()}
     return replace(stored, options=known)

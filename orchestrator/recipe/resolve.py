@@ -20,11 +20,12 @@ from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
-from orchestrator.options import OBJECTIVE_DEFAULTS, Options, check_options, default_of, unused_by
+from orchestrator.options import Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config
 from orchestrator.recipe.init_model import InitModel, handed_down_by_kaldi, read_init_model
 from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_defaults
 from orchestrator.recipe.template import find
+from orchestrator.registry import OBJECTIVES
 from orchestrator.units.alphabet import MAX_CHARACTERS, Spelling, alphabet_of, read_alphabet
 
 DEFAULT_RECIPE = "digits"
@@ -122,8 +123,8 @@ def _unchosen_feature_type(kept: Kind | None, config: Path | None) -> Kind:
 def _for_chosen_parts(own: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
     """A recipe's options, less those of an objective or a network that the user has replaced."""
     chosen = {**own, **given}
-    objective = str(chosen.get("objective", "ctc"))
-    if given.keys().isdisjoint({"objective", "model"}) or objective not in OBJECTIVE_DEFAULTS:
+    objective = str(chosen.get("objective", OBJECTIVES.default))
+    if given.keys().isdisjoint({"objective", "model"}) or objective not in OBJECTIVES:
         return own
     unused = unused_by(objective, chosen.get("model", default_of("model", objective)))
     return {name: value for name, value in own.items() if name not in unused}

@@ -12,7 +12,7 @@ from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.networks.user.source import is_user_module, source_digest
-from orchestrator.options import Options, names_in, show, unused_by
+from orchestrator.options import Options, names_in, option_fields, show, unused_by
 from orchestrator.recipe.resolve import Inputs
 from orchestrator.units.guesses import Words
 from orchestrator.units.lexicon import Lexicon
@@ -56,7 +56,7 @@ def given_archives(name: str) -> str:
 
 
 def is_setting(fact: str) -> bool:
-    return fact in (FEATURE_CONFIG, MODEL_SOURCE) or fact in Options.model_fields
+    return fact in (FEATURE_CONFIG, MODEL_SOURCE) or fact in option_fields()
 
 
 def gather_facts(

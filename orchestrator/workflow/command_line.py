@@ -14,11 +14,11 @@ import yaml
 from orchestrator.base.console import warn
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
-from orchestrator.options import Options
+from orchestrator.options import option_fields
 from orchestrator.recipe.config_file import names_in_file, read_config
 
 _SETS = {"train", "dev", "test"}
-_PATHS = {name for name, field in Options.model_fields.items() if "Path" in str(field.annotation)}
+_PATHS = {name for name, field in option_fields().items() if "Path" in str(field.annotation)}
 
 
 def check_arguments(arguments: Sequence[str], resources: Iterable[str]) -> None:

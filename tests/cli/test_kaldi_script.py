@@ -11,7 +11,7 @@ from orchestrator.cli import plan
 from orchestrator.cli.kaldi_script import read_script_call
 from orchestrator.errors import KorchError
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
-from orchestrator.options import Options, check_options
+from orchestrator.options import Options, check_options, option_fields
 from orchestrator.train.advice import Slots, advise, idle_share
 from orchestrator.train.plan import Amounts, plan_for
 from tests.workflow.in_process import OwnPool
@@ -113,9 +113,7 @@ def test_the_schedule_is_the_one_that_kaldi_ran(an4):
         return list(csv.DictReader((an4 / "exp/nnet2" / name).read_text().splitlines(), delimiter="\t"))
 
     inputs = {
-        row["name"]: row["value"]
-        for row in rows("schedule_inputs.tsv")
-        if row["name"] in Options.model_fields
+        row["name"]: row["value"] for row in rows("schedule_inputs.tsv") if row["name"] in option_fields()
     }
     made = plan_for(Options(objective="ce", **inputs), Amounts(908, 242_000, 10_734))
     ours = [

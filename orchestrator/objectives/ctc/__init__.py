@@ -1,1 +1,20 @@
-"""Connectionist temporal classification."""
+"""Connectionist temporal classification, with the blank in column 0."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from orchestrator.objectives import Objective
+from orchestrator.options import Section, option
+from orchestrator.options.core import SpeechOptions, StepOptions
+from orchestrator.options.section import CommaList
+
+
+class CtcOptions(Section):
+    train_pronunciations: CommaList[Annotated[str, Field(pattern=r"\S\s+\S")]] = option(
+        [], "egs", "Entries of the lexicon, such as `A EY`, to train on in place of a word's first."
+    )
+
+
+class Ctc(Objective):
+    sections = SpeechOptions, StepOptions, CtcOptions
