@@ -36,9 +36,9 @@ from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.slots.timesheet import SLOT_WAIT
-from orchestrator.stages.actions import Actions
 from orchestrator.stages.run_plan import RunPlan
-from orchestrator.stages.steps import LAST_BLOCK
+from orchestrator.stages.step import Context
+from orchestrator.stages.train import LAST_BLOCK, train_block
 
 ROOT = Path(__file__).parent.parent
 SLOTS = 2
@@ -59,7 +59,7 @@ class Training:
         Checkpoints(self.experiment.models).rewind(0)
         orders = RunPlan.read(self.experiment)
         options = orders.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
-        self._actions = Actions(replace(orders, options=options), LAST_BLOCK, SLOTS)
+        self._context = Context(self.experiment, replace(orders, options=options), LAST_BLOCK, SLOTS)
 
     def hire(self, *arguments: Any) -> SpareWorker:
         self._worker = SpareWorker(*arguments)
@@ -69,7 +69,7 @@ class Training:
         own.training = self
         self._begin_turn()
         try:
-            self._actions.train_block(1, 1)
+            train_block(self._context)
         finally:
             self._end_turn(rested=False)
 

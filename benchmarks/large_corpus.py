@@ -32,9 +32,10 @@ from orchestrator.features.index import SetIndex
 from orchestrator.features.store import gather
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import resolve_options
-from orchestrator.stages.actions import Actions
+from orchestrator.stages.egs import make_egs
 from orchestrator.stages.run_plan import RunPlan
-from orchestrator.stages.steps import LAST_BLOCK, plan_steps
+from orchestrator.stages.step import Context, Outline
+from orchestrator.stages.train import LAST_BLOCK, train_block
 from orchestrator.staleness.run import Run
 from orchestrator.train.plan import plan_training
 from orchestrator.units.alphabet import Spelling
@@ -125,11 +126,11 @@ def repeat_features(directory: Path, ids: list[str]) -> None:
     ).write(directory / layout.INDEX)
 
 
-def actions() -> Actions:
+def context() -> Context:
     spelling = Spelling(alphabet=string.ascii_lowercase)
-    orders = RunPlan(OPTIONS, plan_steps(OPTIONS, {TRAIN: 1, DEV: 1}), spelling, None, CONFIG, None, None)
+    orders = RunPlan(OPTIONS, Outline(), spelling, None, CONFIG, None, None)
     orders.write(Experiment(OPTIONS.exp))
-    return Actions(orders, LAST_BLOCK, 1)
+    return Context(Experiment(OPTIONS.exp), orders, LAST_BLOCK)
 
 
 def start_run() -> None:
@@ -139,7 +140,7 @@ def start_run() -> None:
 
 def plan_egs() -> None:
     """The labels, the schedule, and the first epoch's minibatches."""
-    actions().make_egs()
+    make_egs(context())
     experiment = Experiment(OPTIONS.exp)
     per_epoch, egs = plan_training(experiment, OPTIONS).pieces_per_epoch, StoredEgs(experiment.egs, TRAIN)
     for section in {Section.holding(piece, len(egs), per_epoch, 0)[0] for piece in range(per_epoch)}:
@@ -148,8 +149,8 @@ def plan_egs() -> None:
 
 def train() -> None:
     """One iteration, with the loop and the worker in one process."""
-    with mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()):
-        actions().train_block(1, 1)
+    with mock.patch.object(Context, "pool", lambda *_, **__: OwnPool()):
+        train_block(context())
     assert Experiment(OPTIONS.exp).jobs.read_text()
 
 

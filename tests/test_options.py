@@ -6,7 +6,8 @@ import pytest
 from orchestrator.errors import KorchError
 from orchestrator.options import Options, names_in, option_fields
 from orchestrator.recipe.resolve import read_inputs, resolve_options
-from orchestrator.stages.steps import plan_steps
+from orchestrator.stages.run_plan import plan_steps
+from orchestrator.stages.step import Outline
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +87,7 @@ def test_test_sets_need_names_of_their_own(project):
 
 
 def test_every_option_that_changes_a_result_makes_some_step_stale():
-    watched = {fact for step in plan_steps(Options(), {"train": 9, "dev": 9}) for fact in step.facts}
+    watched = {fact for step in plan_steps(Options(), Outline()) for fact in step.facts}
     assert set(option_fields()) - watched == set(names_in("input", "running"))
 
 

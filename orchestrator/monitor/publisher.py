@@ -14,7 +14,7 @@ from orchestrator.monitor.events import EventLog
 from orchestrator.monitor.report import REFRESH_SECONDS, render_report
 from orchestrator.monitor.run_state import find_standing
 from orchestrator.monitor.status import Status
-from orchestrator.stages.steps import Step
+from orchestrator.stages.step import Step
 
 _FIRST_SECONDS = 5.0
 # A long run's page takes a second, and is then made more rarely.

@@ -16,7 +16,9 @@ from orchestrator.experiment.stamps import Stamps
 from orchestrator.monitor.status import Standing, State, Status
 from orchestrator.options import STAGES
 from orchestrator.stages import run_plan as orders
-from orchestrator.stages.steps import GRAPH, LAST_BLOCK
+from orchestrator.stages.graph import GRAPH
+from orchestrator.stages.step import step_name
+from orchestrator.stages.train import LAST_BLOCK, SCHEDULE
 
 FORMAT_VERSION = 1
 
@@ -63,15 +65,14 @@ def find_standing(experiment: Experiment, *, ended: bool = False) -> Standing:
         exit_stage = plan.get("options", {}).get("exit_stage")
         state = "stopped"
         reason = f"The last run ended, with exit_stage={exit_stage}." if exit_stage is not None else _NO_RUN
+    sets = {step_name("score", name): name for name in experiment.decoded_sets()}
     return Standing(
         state,
         stage,
         reason,
         _read_options(experiment),
-        [step["arguments"]["name"] for step in steps if step["action"] == "score"]
-        if steps
-        else experiment.decoded_sets(),
-        max(1, sum(step["action"] == "train_block" for step in steps)),
+        [sets[step["name"]] for step in steps if step["name"] in sets] if steps else [*sets.values()],
+        max(1, sum(map(_is_block, steps))),
         bool(plan.get("enrolment")),
         orders.RunPlan.path(experiment).stat().st_mtime if plan else 0.0,
     )
@@ -92,6 +93,10 @@ def _ending(experiment: Experiment) -> Path:
     return experiment.stamps / "ending.json"
 
 
+def _is_block(step: dict[str, Any]) -> bool:
+    return bool(step["stage"] == "train" and step["name"] != SCHEDULE)
+
+
 def _first_open_stage(experiment: Experiment, steps: list[dict[str, Any]]) -> str | None:
     if not steps:  # it has only just begun, or was copied without its stamps
         return None if experiment.final.exists() else "train" if experiment.schedule.exists() else STAGES[0]
@@ -104,7 +109,7 @@ def _first_open_stage(experiment: Experiment, steps: list[dict[str, Any]]) -> st
         step["stage"]
         for step in steps
         if not (step["name"] in done or step.get("part_of"))
-        and (step["action"] != "train_block" or step["name"] == LAST_BLOCK)
+        and (not _is_block(step) or step["name"] == LAST_BLOCK)
         and (step["name"] != GRAPH or LAST_BLOCK in done)
     }
     return next((stage for stage in STAGES if stage in open_stages), None)

@@ -92,7 +92,7 @@ class Forecast:
             sizes["checkpoints"] = cost.model_bytes * self.plan.most_models_on_disk(
                 options.preserve_model_interval
             )
-        if decoded := [step.arguments["name"] for step in run.steps if step.action == "forward"]:
+        if decoded := run.outline.scored(options):
             outputs = sum(self._frames[name] for name in decoded) // options.frame_subsampling_factor
             sizes["decoding"] = outputs * self._units() * _FLOAT_BYTES
         return sizes

@@ -7,8 +7,8 @@ from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options
+from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import Facts, describe_change, differences
-from orchestrator.stages.steps import EGS, example_facts
 
 
 def locate(options: Options) -> Experiment:

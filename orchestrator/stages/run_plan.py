@@ -1,14 +1,17 @@
-"""What the driver tells its jobs, and what a failed job tells the driver."""
+"""The steps of a run, what the driver tells its jobs, and what a failed job tells the driver."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from orchestrator.base.files import read_record, write_record, write_text
 from orchestrator.cluster.ledger import Ledger
+from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options
-from orchestrator.stages.steps import Step
+from orchestrator.stages import data, decode, egs, features, graph, report, train
+from orchestrator.stages.step import Outline, Step
 from orchestrator.units.alphabet import Spelling
 
 FORMAT_VERSION = 1
@@ -16,15 +19,29 @@ FORMAT_VERSION = 1
 EXIT_REPORTED = 3
 
 
+def plan_steps(options: Options, outline: Outline) -> list[Step]:
+    """In an order that they can run in."""
+    experiment, stages = Experiment(options.exp), (data, features, egs, graph, train, decode, report)
+    steps: list[Step] = [step for stage in stages for step in stage.steps(experiment, options, outline)]
+    if len({step.name for step in steps}) < len(steps):
+        names = ", ".join(outline.sizes)
+        raise KorchError(f"two of the sets {names} have names that are too alike. Rename one.")
+    return steps
+
+
 @dataclass(frozen=True)
 class RunPlan:
     options: Options
-    steps: list[Step]
+    outline: Outline
     spelling: Spelling | None
     lm: Path | None
     feature_config: FeatureConfig
     gpus: int | None
     ledger: Ledger | None
+
+    @cached_property
+    def steps(self) -> dict[str, Step]:
+        return {step.name: step for step in plan_steps(self.options, self.outline)}
 
     @staticmethod
     def path(experiment: Experiment) -> Path:
@@ -33,7 +50,9 @@ class RunPlan:
     def write(self, experiment: Experiment) -> None:
         fields: dict[str, object] = {
             "options": self.options.model_dump(mode="json"),
-            "steps": [asdict(step) | {"facts": []} for step in self.steps],
+            "outline": asdict(self.outline),
+            # For `korch status`.
+            "steps": [{"name": s.name, "stage": s.stage, "part_of": s.part_of} for s in self.steps.values()],
             "spelling": self.spelling and asdict(self.spelling),
             "lm": self.lm and str(self.lm),
             "feature_config": asdict(self.feature_config),
@@ -47,7 +66,7 @@ class RunPlan:
         fields = read_record(RunPlan.path(experiment), FORMAT_VERSION)
         return RunPlan(
             Options(**fields["options"]),
-            [Step(**step) for step in fields["steps"]],
+            Outline(**fields["outline"]),
             fields["spelling"] and Spelling(**fields["spelling"]),
             fields["lm"] and Path(fields["lm"]),
             FeatureConfig(**fields["feature_config"]),

@@ -13,13 +13,13 @@ def await_inputs(experiment: Experiment, name: str) -> None:
     if latency.VARIABLE not in os.environ:
         return
     latency.await_file(RunPlan.path(experiment))
-    steps = {step.name: step for step in RunPlan.read(experiment).steps}
+    steps = RunPlan.read(experiment).steps
     stamps = Stamps(experiment)
     earlier = list(steps[name].after)
     for each in earlier:
         earlier += [step for step in steps[each].after if step not in earlier]
         # Blocks and shards further back have no stamp if their work was cut up differently.
-        if (steps[each].action == "train_block" or steps[each].part_of) and each not in steps[name].after:
+        if (steps[each].is_block or steps[each].part_of) and each not in steps[name].after:
             continue
         latency.await_file(stamps.path(each))
         for product in stamps.products(each):

@@ -13,12 +13,14 @@ from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import Stamps
-from orchestrator.stages.steps import COMBINE, DATA, Step
+from orchestrator.stages.data import DATA
+from orchestrator.stages.graph import GRAPH
+from orchestrator.stages.step import Step
+from orchestrator.stages.train import COMBINE
 from orchestrator.train.schedule import read_schedule
 
 FORMAT_VERSION = 1
 
-_BESIDE_KALDI_MODEL = ("cmvn_opts", "tree", "phones.txt")
 # A data directory is written with these or without, as its set needs.
 _OPTIONAL_LISTS = ("wav.scp", "segments", "feats.scp")
 
@@ -30,7 +32,9 @@ class OwnFiles:
         self._experiment, self._root, self._steps = experiment, experiment.root, steps
         self._stamps = Stamps(experiment), Stamps(experiment, retired=True)
         self._record = experiment.stamps / "places.json"
-        self._places = {place: step.name for step in steps for place in self._places_of(step, estimates_lm)}
+        self._places = {place: step.name for step in steps for place in step.places}
+        if estimates_lm:
+            self._places[experiment.graph / ESTIMATED_LM_FILE] = GRAPH
         self._claimed = self._read_claims()
 
     def check(self, pending: Collection[str], inputs: Iterable[Path]) -> None:
@@ -54,26 +58,6 @@ class OwnFiles:
         places = sorted({os.path.relpath(place, self._root) for place in (*self._places, *kept)})
         write_record(self._record, FORMAT_VERSION, {"places": places})
 
-    def _places_of(self, step: Step, estimates_lm: bool) -> list[Path]:
-        """Those that only some runs write. `Experiment.occupied` has the rest."""
-        experiment = self._experiment
-        match step.action:
-            case "write_data":
-                return list(map(experiment.data, step.arguments["shards"]))
-            case "gather":
-                return [experiment.features(step.arguments["name"])]
-            case "forward":
-                return [experiment.decoding(step.arguments["name"])]
-            case "guess_pronunciations":
-                return [experiment.guesses]
-            case "make_egs" | "make_aligned_egs":
-                return [experiment.egs]
-            case "make_graph" | "import_graph":
-                return [experiment.graph, *[experiment.graph / ESTIMATED_LM_FILE] * estimates_lm]
-            case "export_nnet2":
-                return [experiment.kaldi_model, *(self._root / name for name in _BESIDE_KALDI_MODEL)]
-        return []
-
     def _read_claims(self) -> set[Path]:
         with suppress(FileNotFoundError, DamagedFileError):
             return {self._root / name for name in read_record(self._record, FORMAT_VERSION)["places"]}
@@ -91,7 +75,7 @@ class OwnFiles:
         }
         if not self._products(DATA):
             ours.update(place for place, step in self._places.items() if step == DATA)
-        of_sets = {step.name for step in self._steps if step.name == DATA or "name" in step.arguments}
+        of_sets = {step.name for step in self._steps if step.name == DATA or step.set}
         return ours | {
             place for place, step in self._places.items() if step not in of_sets and not self._products(step)
         }

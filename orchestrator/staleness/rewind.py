@@ -13,7 +13,8 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.stamps import Stamps
-from orchestrator.stages.steps import COMBINE, Step, step_name
+from orchestrator.stages.step import Step, step_name
+from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.survey import Survey
 
 _DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
@@ -58,7 +59,7 @@ def _remove_dropped_results(experiment: Experiment, steps: Sequence[Step]) -> No
     """Those of sets that are no longer decoded, which would pass for the new model's or the new search's."""
     names = Stamps(experiment, retired=True).names()
     _remove_products(experiment, [name for name in names if name.startswith(_DECODING_STEPS)])
-    decoded = {step.arguments["name"] for step in steps if step.action == "forward"}
+    decoded = {step.set for step in steps if step.stage == "score"}
     for name in experiment.decoded_sets():
         if name in decoded or not (posteriors := experiment.posteriors(name)).is_dir():
             continue

@@ -21,24 +21,19 @@ from orchestrator.networks.user.source import check_defined, is_user_module, sou
 from orchestrator.options import Stage
 from orchestrator.recipe.autotune import fit_options
 from orchestrator.recipe.resolve import ResolvedOptions, feature_config_for, read_inputs
+from orchestrator.stages.data import DATA
+from orchestrator.stages.decode import search_shards
+from orchestrator.stages.egs import EGS
 from orchestrator.stages.facts import INIT_MODEL, gather_facts
+from orchestrator.stages.features import extract
+from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.lending import check_fit, locate
 from orchestrator.stages.position import position
 from orchestrator.stages.provenance import write_provenance
 from orchestrator.stages.reading import tell_warnings
-from orchestrator.stages.run_plan import RunPlan, clear_failures
-from orchestrator.stages.sharding import search_shards
-from orchestrator.stages.steps import (
-    COMBINE,
-    DATA,
-    EGS,
-    GRAPH,
-    LAST_BLOCK,
-    SCHEDULE,
-    Step,
-    plan_steps,
-    step_name,
-)
+from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
+from orchestrator.stages.step import Outline, Step, step_name
+from orchestrator.stages.train import COMBINE, LAST_BLOCK, SCHEDULE
 from orchestrator.staleness.own_files import OwnFiles
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor
@@ -88,7 +83,8 @@ class Run:
             check_defined(options.model)
         searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
         sizes = {name: len(each) for name, each in sets.items()}
-        self.steps = plan_steps(options, sizes, searches, self._guesses)
+        self.outline = Outline(sizes, searches, self._guesses)
+        self.steps = plan_steps(options, self.outline)
 
     def survey(self) -> Survey:
         self._digests = Digests(self.experiment.stamps / "digests.json")
@@ -141,7 +137,7 @@ class Run:
         if spelling and self._guesses:
             spelling = replace(spelling, guessed=str(self.experiment.guesses))
         orders = RunPlan(
-            self.options, self.steps, spelling, self.inputs.lm, self.feature_config, gpus, ledger
+            self.options, self.outline, spelling, self.inputs.lm, self.feature_config, gpus, ledger
         )
         orders.write(self.experiment)
 
@@ -177,16 +173,16 @@ class Run:
         self._problems.raise_errors()
 
     def _check_space(self, survey: Survey) -> None:
-        shards = [step for step in self.steps if step.action == "extract" and step.name in survey.pending]
+        shards = [step for step in self.steps if step.work is extract and step.name in survey.pending]
         if not shards:
             return
         from orchestrator.features.extract import estimate_bytes
 
         size = 0
-        for name in {step.arguments["name"] for step in shards}:
-            own = [s for s in self.steps if s.action == "extract" and s.arguments["name"] == name]
+        for name in {step.set for step in shards}:
+            own = [step for step in shards if step.set == name]
             whole = estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
-            size += whole * sum(step in shards for step in own) // len(own)
+            size += whole * len(own) // own[0].parts
         require_space(self.experiment.root, size, "the features")
 
     def _protect_users_files(self) -> None:

@@ -10,9 +10,13 @@ from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import Stamp, Stamps
 from orchestrator.options import STAGES, Options, names_in
+from orchestrator.stages.data import DATA
 from orchestrator.stages.facts import PATHS, Facts, describe_change, differences, is_setting
+from orchestrator.stages.features import extract
+from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.position import TRAINING_START, position
-from orchestrator.stages.steps import DATA, GRAPH, LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS, Step
+from orchestrator.stages.step import Step
+from orchestrator.stages.train import LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Surveyor:
         for step in steps:
             current, reason = self._judge(step, survey)
             # Once training is through, it does not matter how it would be cut into blocks today.
-            if not current and not (trained_through and step.action == last_block.action):
+            if not current and not (trained_through and step.is_block):
                 survey.pending[step.name] = reason
         for step in steps:
             if step.part_of and step.part_of not in survey.pending:
@@ -156,7 +160,7 @@ class Surveyor:
         """The data directories say where the audio is, which matters only once it is read again."""
         if DATA in survey.pending or not self._changed([PATHS]):
             return
-        if any(step.action == "extract" and step.name in survey.pending for step in steps):
+        if any(step.work is extract and step.name in survey.pending for step in steps):
             survey.pending[DATA] = self._describe([PATHS])[0]
         elif self._before:
             survey.facts[PATHS] = self._before[PATHS]

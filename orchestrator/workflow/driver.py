@@ -22,7 +22,6 @@ from orchestrator.cluster.ledger import cancel_leftovers
 from orchestrator.cluster.site import Site
 from orchestrator.errors import KorchError, explain
 from orchestrator.experiment.lock import Ownership
-from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.monitor.publisher import Publisher
 from orchestrator.monitor.run_state import CARRY_ON, record_ending
@@ -31,8 +30,8 @@ from orchestrator.recipe.resolve import needs_download, resolve_options
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.stages.lending import locate
 from orchestrator.stages.position import position
-from orchestrator.stages.run_plan import RunPlan, read_failures
-from orchestrator.stages.steps import Step, plan_steps
+from orchestrator.stages.run_plan import RunPlan, plan_steps, read_failures
+from orchestrator.stages.step import Outline, Step
 from orchestrator.staleness.run import Run, steps_through
 from orchestrator.workflow.command_line import check_arguments, check_typed, experiment_of, files_of_options
 from orchestrator.workflow.executor import ExecutorSettings
@@ -105,10 +104,10 @@ class Driver:
     def _plan(self) -> list[Step]:
         workflow = self._workflow
         if not workflow.is_main_process:
-            return RunPlan.read(self._experiment).steps
+            return list(RunPlan.read(self._experiment).steps.values())
         if workflow.output_settings.dryrun and needs_download(self._options):
             say("the corpus has yet to be downloaded, so this shows one shard of each set")
-            return plan_steps(self._options, {TRAIN: 1, DEV: 1})
+            return plan_steps(self._options, Outline())
         cores = None if ExecutorSettings.chosen else workflow.resource_settings.cores
         run = Run(self._options, cores and min(cores, usable_cores()))
         self._options = run.options
@@ -162,7 +161,7 @@ class Driver:
     def _publishing(self) -> AbstractContextManager[object]:
         if not (due := self._due()):
             return nullcontext()
-        trains = any(step.action == "train_block" for step in due)
+        trains = any(step.is_block for step in due)
         report = next(step for step in self.steps if step.stage == "report")
         return Publisher(self._experiment, report, trains=trains)
 

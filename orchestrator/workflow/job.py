@@ -8,10 +8,10 @@ from orchestrator.base.console import say
 from orchestrator.errors import DamagedFileError, KorchError, explain
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots.process import ONE_THREAD
-from orchestrator.stages.actions import Actions
+from orchestrator.stages.lending import locate
 from orchestrator.stages.run_plan import EXIT_REPORTED, RunPlan, report_failure
+from orchestrator.stages.step import Context
 from orchestrator.stages.visibility import await_inputs
 
 
@@ -22,11 +22,8 @@ def main(root: str, name: str, threads: str) -> int:
     try:
         with Ownership(experiment).serve():
             await_inputs(experiment, name)
-            orders = RunPlan.read(experiment)
-            step = next(step for step in orders.steps if step.name == name)
-            actions = Actions(orders, name, int(threads))
-            products = getattr(actions, step.action)(**step.arguments)
-            Stamps(experiment).write(name, products, actions.notes)
+            plan = RunPlan.read(experiment)
+            Context(locate(plan.options), plan, name, int(threads)).run()
     except KeyboardInterrupt:
         return 130
     except (KorchError, OSError) as error:

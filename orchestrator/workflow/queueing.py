@@ -13,14 +13,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
 from orchestrator.slots.request import SlotRequest
-from orchestrator.stages.steps import Step
-
-# These take a second or two, which is less than a trip through the queue.
-_LIGHT_ACTIONS = ("gather", "write_schedule", "gather_hypotheses", "score", "report")
-
-
-def is_light(step: Step) -> bool:
-    return step.action in _LIGHT_ACTIONS
+from orchestrator.stages.step import Step
 
 
 class Queueing:
@@ -36,7 +29,7 @@ class Queueing:
 
     def check(self, steps: Iterable[Step]) -> None:
         """A GPU request that is refused should not wait to be found until the features are done."""
-        for gpu in sorted({self._needs_gpu(step.name) for step in steps if not is_light(step)}):
+        for gpu in sorted({self._needs_gpu(step.name) for step in steps if not step.light}):
             try:
                 self._queue.scheduler.check(self._queue.site.request(gpu=gpu))
             except KorchError as error:
@@ -47,7 +40,7 @@ class Queueing:
 
     def rehearse(self, steps: Iterable[Step]) -> None:
         for step in steps:
-            if not is_light(step):
+            if not step.light:
                 print(
                     shlex.join(self._queue.submit_line(step.name, gpu=self._needs_gpu(step.name))), flush=True
                 )

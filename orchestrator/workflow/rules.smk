@@ -3,7 +3,6 @@ from functools import partial
 
 from orchestrator.options import STAGES
 from orchestrator.workflow.driver import Driver
-from orchestrator.workflow.queueing import is_light
 
 korch = Driver(workflow, config)
 
@@ -37,7 +36,7 @@ for step in korch.steps:
             partial(korch.step_inputs, step),
         output:
             korch.stamp(step),
-        localrule: is_light(step)
+        localrule: step.light
         threads: korch.threads(step)
         resources:
             gpu=korch.gpus(step),

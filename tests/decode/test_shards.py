@@ -13,7 +13,7 @@ from orchestrator.decode.batching import bundles
 from orchestrator.decode.posteriors import bundle_path, read_shard, write_index, write_posteriors
 from orchestrator.errors import KorchError
 from orchestrator.options import Options
-from orchestrator.stages.sharding import search_shards
+from orchestrator.stages.decode import search_shards
 from tests.workflow.project import Project
 
 

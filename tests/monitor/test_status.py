@@ -18,7 +18,7 @@ from orchestrator.monitor.publisher import Publisher
 from orchestrator.monitor.report import render_report
 from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.status import Standing, Status
-from orchestrator.stages.steps import Step
+from orchestrator.stages.step import Step
 from tests.monitor.long_experiment import as_released, fabricate
 from tests.slots.processes import KORCH
 from tests.waiting import wait_until
@@ -280,7 +280,7 @@ def test_a_watch_for_programs_gives_a_line_for_each_look_until_the_run_ends(tmp_
 def test_a_run_ends_with_its_verdict_even_if_the_page_cannot_be_written(tmp_path, capsys):
     experiment = fabricate(tmp_path, slots=1, pieces=35)
     experiment.report.mkdir()
-    with Publisher(experiment, Step("report.all", "report", "report"), trains=True):
+    with Publisher(experiment, Step("report.all", "report", list), trains=True):
         pass
     verdict, warning = capsys.readouterr().err.splitlines()
     assert verdict.startswith("korch: Healthy") and "the report cannot be refreshed" in warning

@@ -4,11 +4,10 @@ from contextlib import AbstractContextManager
 from unittest import mock
 
 from orchestrator.evaluation.budget import Budget
-from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots.pool import Job, Outcome
 from orchestrator.slots.worker import JobContext
-from orchestrator.stages.actions import Actions
 from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.step import Context
 from orchestrator.staleness.run import steps_through
 
 
@@ -75,12 +74,10 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     needed = {name for step in wanted for name in (step.name, *step.after)}
     steps = [step for step in run.steps if step.name in needed and step.name in survey.pending]
     with (
-        mock.patch.object(Actions, "_pool", lambda *_, **__: OwnPool()),
+        mock.patch.object(Context, "pool", lambda *_, **__: OwnPool()),
         mock.patch("orchestrator.evaluation.background.SpareWorker", spare_worker),
         mock.patch("orchestrator.evaluation.background.Budget", spare_worker.budget),
     ):
         for step in steps:
-            actions = Actions(RunPlan.read(run.experiment), step.name, 1)
-            products = getattr(actions, step.action)(**step.arguments)
-            Stamps(run.experiment).write(step.name, products, actions.notes)
+            Context(run.experiment, RunPlan.read(run.experiment), step.name).run()
     return [step.name for step in steps]

@@ -1,0 +1,82 @@
+"""The data stage: each set as Kaldi data directories, and pronunciations for the words that lack one."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from orchestrator.base.console import say
+from orchestrator.base.garbage import without_cycles
+from orchestrator.corpus.data_dir import write_data_dir
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.options import Options
+from orchestrator.recipe.resolve import read_inputs
+from orchestrator.stages import facts
+from orchestrator.stages.step import Context, Outline, Step
+
+DATA, GUESSES = "data.all", "data.guesses"
+
+_UTTERANCES_PER_SHARD = 100
+_MOST_SHARDS = 128
+
+
+def steps(experiment: Experiment, _options: Options, outline: Outline) -> Iterator[Step]:
+    depends = [fact(name) for name in outline.sizes for fact in (facts.audio, facts.transcripts)]
+    folders = list(map(experiment.data, outline.sizes))
+    tables = [folder / name for folder in folders for name in ("text", "utt2spk", "spk2utt")]
+    yield Step(DATA, "data", write_data, [*depends, facts.PATHS], outputs=tables, places=folders)
+    if outline.guesses:
+        depends = [facts.LEXICON, facts.LM_WORDS, *map(facts.pronunciations, (TRAIN, DEV))]
+        files = [experiment.guesses]
+        yield Step(GUESSES, "data", guess_pronunciations, depends, [DATA], outputs=files, places=files)
+
+
+def count_shards(utterances: int) -> int:
+    """The square root keeps shards worth their start-up, and still fills a large machine or a queue."""
+    return min(math.ceil(math.sqrt(2 * utterances / _UTTERANCES_PER_SHARD)), utterances, _MOST_SHARDS)
+
+
+def write_data(context: Context) -> list[Path]:
+    experiment, plan, written = context.experiment, context.plan, []
+    sets = read_inputs(context.options).sets
+    for name, utterances in sets.items():
+        shutil.rmtree(experiment.data_shard(name, 0).parent, ignore_errors=True)
+        written += write_data_dir(experiment.data(name), utterances)
+        shards = count_shards(plan.outline.sizes[name])
+        for shard in range(shards):
+            start, end = (len(utterances) * bound // shards for bound in (shard, shard + 1))
+            written += write_data_dir(experiment.data_shard(name, shard), utterances[start:end])
+    say("utterances: " + ", ".join(f"{len(utterances):,} {name}" for name, utterances in sets.items()))
+    if spelling := plan.spelling:
+        units = f"the phones of {spelling.path}" if spelling.path else "characters, as there is no lexicon"
+        say(f"the units are {units}")
+    if plan.lm:
+        say(f"the language model is {plan.lm}")
+    if sets[TRAIN][0].features and context.options.speeds != [1]:
+        say("the training data has a feats.scp, which is used as it is, without speed perturbation")
+    return written
+
+
+@without_cycles()
+def guess_pronunciations(context: Context) -> list[Path]:
+    from orchestrator.units.guesses import match_words, recall_guesses, remember_guesses, write_guesses
+
+    assert context.plan.spelling
+    experiment, spelling = context.experiment, replace(context.plan.spelling, guessed=None)
+    train, dev = (set(chain.from_iterable(context.text(name).values())) for name in (TRAIN, DEV))
+    words = match_words(spelling, train, dev, context.plan.lm)
+    conditions = (Stamps(experiment).read_facts() or {})[facts.pronunciations(TRAIN)]
+    guesses = recall_guesses(experiment.trained_guesses, conditions)
+    guesses |= words.guesser.guess([word for word in words.gaps.guessed if word not in guesses])
+    if not experiment.lender:
+        trained = {word: phones for word, phones in guesses.items() if word in train}
+        remember_guesses(experiment.trained_guesses, conditions, trained)
+    write_guesses(experiment.guesses, entries := words.gaps.entries(guesses))
+    say(
+        f"{experiment.guesses} pronounces the words that the lexicon lacks: "
+        f"{len(entries):,} in all, of which {len(entries.keys() & train):,} are trained on"
+    )
+    return [experiment.guesses]

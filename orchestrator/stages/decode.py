@@ -1,0 +1,87 @@
+"""The decode and score stages: for each set the forward pass, the search in shards, and the scores."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from orchestrator.corpus.utterance import Utterance
+from orchestrator.experiment.paths import DEV, Experiment
+from orchestrator.options import Options
+from orchestrator.stages import facts
+from orchestrator.stages.features import input_facts, last_step
+from orchestrator.stages.graph import SEARCH_FACTS
+from orchestrator.stages.step import Context, Outline, Step, step_name
+from orchestrator.stages.train import COMBINE, MODEL_FACTS
+
+# An hour gives 72 shards.
+_SECONDS_PER_SHARD = 50
+_MOST_SHARDS = 128
+_SAMPLED_UTTERANCES = 30
+
+
+def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
+    for name in outline.scored(options):
+        shards, folder = outline.searches.get(name, 1), experiment.decoding(name)
+        step = partial(Step, set=name, parts=shards)
+        passed, whole, scored = (step_name(kind, name) for kind in ("forward", "hyp", "score"))
+        depends, after = [*MODEL_FACTS, *input_facts(name)], [COMBINE, *last_step(options, name)]
+        yield step(passed, "decode", forward, depends, after, [COMBINE], places=[folder], on_slots=True)
+
+        depends = [*depends, *SEARCH_FACTS]
+        after = [passed] if name == DEV else [passed, step_name("hyp", DEV)]
+        parts = [step_name("search", name, f"{shard + 1}_of_{shards}") for shard in range(shards)]
+        for shard, part in enumerate(parts):
+            yield step(part, "decode", search, depends, after, [passed], part=shard, part_of=whole)
+        files = [experiment.hypotheses(name)]
+        yield step(whole, "decode", gather_hypotheses, depends, parts, [passed], outputs=files, light=True)
+
+        depends = [*depends, facts.transcripts(name)]
+        files = [experiment.wer(name), folder / "scores.txt", folder / "scores.json"]
+        yield step(scored, "score", score, depends, [whole], [whole], outputs=files, light=True)
+
+
+def search_shards(options: Options, name: str, utterances: Sequence[Utterance], cores: int | None) -> int:
+    """No result depends on it, so a rough duration will do.
+
+    Each shard starts a process and loads the graph, so there are no more than `cores`, if known.
+    """
+    if options.nj or cores == 1:
+        return min(options.nj or 1, len(utterances))
+    from orchestrator.corpus.audio import estimate_total_seconds
+    from orchestrator.decode.sweep import grid
+
+    seconds = estimate_total_seconds(utterances, _SAMPLED_UTTERANCES)
+    searches = len(grid(options)) if name == DEV else 1
+    worthwhile = max(math.ceil(seconds * searches / _SECONDS_PER_SHARD), 1)
+    return min(worthwhile, len(utterances), cores or _MOST_SHARDS)
+
+
+def forward(context: Context) -> list[Path]:
+    from orchestrator.decode.dispatch import ForwardPass
+
+    forward_pass = ForwardPass(context.experiment, context.step.set)
+    with context.pool(len(forward_pass.jobs)) as pool:
+        return forward_pass.run(pool)
+
+
+def search(context: Context) -> list[Path]:
+    from orchestrator.decode.hypotheses import search_shard
+
+    step = context.step
+    return search_shard(context.experiment, context.options, step.set, step.part, step.parts)
+
+
+def gather_hypotheses(context: Context) -> list[Path]:
+    from orchestrator.decode import hypotheses
+
+    experiment, step = context.experiment, context.step
+    if step.set == DEV:
+        return hypotheses.choose_on_dev(experiment, context.options, step.parts, context.text(DEV))
+    return hypotheses.gather_hypotheses(experiment, step.set, step.parts)
+
+
+def score(context: Context) -> list[Path]:
+    from orchestrator.decode.hypotheses import write_scores
+
+    return write_scores(context.experiment, context.step.set, context.text(context.step.set))

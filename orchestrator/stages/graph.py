@@ -1,0 +1,49 @@
+"""The decoding graph. It is made before training, so that a bad LM shows before days of it, not after."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.options import Options, names_in
+from orchestrator.stages import facts
+from orchestrator.stages.data import DATA, GUESSES
+from orchestrator.stages.step import Context, Outline, Step
+
+GRAPH = "graph"
+
+_GRAPH_FACTS = [
+    "search",
+    facts.LEXICON,
+    facts.ALPHABET,
+    facts.LM,
+    facts.LM_WORDS,
+    facts.transcripts(TRAIN),
+    facts.KALDI_GRAPH,
+    facts.ALIGNMENTS,
+    facts.TOPOLOGY,
+    "phone_context",
+    "min_biphone_count",
+]
+SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
+
+
+def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
+    if options.decodes:
+        work, after = import_graph if options.graph else make_graph, [DATA, *[GUESSES] * outline.guesses]
+        yield Step(GRAPH, "decode", work, _GRAPH_FACTS, after, places=[experiment.graph])
+
+
+def make_graph(context: Context) -> list[Path]:
+    from orchestrator.decode.vocabulary import prepare_search
+
+    plan, text = context.plan, context.text(TRAIN).values()
+    assert plan.spelling
+    return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph)
+
+
+def import_graph(context: Context) -> list[Path]:
+    from orchestrator.decode import hmm
+
+    options = context.options
+    assert options.graph and options.ali
+    return hmm.import_graph(options.graph, options.ali / "final.mdl", context.experiment.graph, options.lang)
