@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.flags import Machine, as_flags, dashed, parse_flags
+from orchestrator.cli.pasted import repair
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
 from orchestrator.kaldi.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
@@ -36,6 +37,8 @@ _PASSED_ON = {
 _ASSIGNMENT = re.compile(r"([A-Za-z_]+)=([^$`]*)")
 _HELD_OUT_UTTERANCES = 300
 _PRIOR_JOBS, _PRIOR_LABELS_PER_JOB = 10, 10_000
+# What gives the sre10 recipe's command away: its script, its data, or its softmax.
+_SRE10_SCRIPT, _SRE10_DATA, _SRE10_MIX_UP = "sid/nnet2/train_multisplice_accel2.sh", "train_hires_asr", 10_500
 
 
 @dataclass
@@ -57,7 +60,8 @@ class ScriptCall:
 
 
 def read_script_call(arguments: Sequence[str]) -> ScriptCall:
-    typed, directories = parse_flags(arguments)
+    words, mistakes = repair(arguments)
+    typed, directories = parse_flags(words)
     if len(directories) != 4:
         raise KorchError(
             f"expected the four directories DATA LANG ALI EXP, and got {shlex.join(directories) or 'none'}. "
@@ -69,6 +73,8 @@ def read_script_call(arguments: Sequence[str]) -> ScriptCall:
     # In Kaldi an empty value leaves an option unset.
     flags = {name: value for name, value in flags.items() if value}
     call = ScriptCall(typed, directories, Machine.take_from(flags))
+    if mistakes:
+        call.notes.append(f"the command was mended: {'; '.join(mistakes)}.")
     _Translator(call, flags).translate()
     return call
 
@@ -101,9 +107,12 @@ class _Translator:
         for name in own.keys() & self._flags.keys():
             raise KorchError(f"{dashed(name)} is set by korch nnet2 itself. Leave it out.")
         self._values |= own
+        script = self._flags.pop("script", None)
+        if script not in (None, "steps", "sre10"):
+            raise KorchError(f"--script {script} is not valid: it should be steps or sre10.")
         self._unpack_nested()
         self._read_hardware()
-        self._read_features()
+        self._read_features(script)
         self._read_amounts()
         self._read_stages()
         for name, reason in _WITHOUT_MEANING.items():
@@ -118,8 +127,17 @@ class _Translator:
             self._note("equal p-norm dimensions give ReLU layers, on which korch does not run nnet-am-fix.")
         elif fix_nnet:
             self._note("--fix-nnet has no effect: nnet-am-fix changes nothing in a p-norm network.")
-        if options.mix_up:
-            self._note("--mix-up works as in Kaldi's sre08 script. That of steps/nnet2 skips it.")
+        if options.mix_up and script != "sre10":
+            self._note(f"--mix-up works as in {_SRE10_SCRIPT}. That of steps/nnet2 skips it.")
+        if not (script or options.cmvn == "sliding" or options.online_ivector_dir) and (
+            Path(_SRE10_SCRIPT).exists() or self._data.name == _SRE10_DATA or options.mix_up == _SRE10_MIX_UP
+        ):
+            self._note(
+                "this looks like the sre10 recipe's command, but it follows steps/nnet2's script, with "
+                f"cmvn={options.cmvn}. That recipe trains on a sliding mean, and feeds the model one "
+                "afterwards. --script sre10 does the same, and --script steps ends this note. "
+                f"The line to type:\n  {self._call.command({'script': 'sre10'})}"
+            )
 
     def _unpack_nested(self) -> None:
         for outer, known in _PASSED_ON.items():
@@ -157,7 +175,7 @@ class _Translator:
         elif reserved:
             self._note(f"--parallel-opts has no effect: {ours}")
 
-    def _read_features(self) -> None:
+    def _read_features(self, script: str | None) -> None:
         if self._flags.pop("realign_times", None):
             raise KorchError(
                 "--realign-times is not supported. Leave it out; or align with steps/nnet2/align.sh after "
@@ -176,7 +194,15 @@ class _Translator:
             cause = "" if kind else f", which Kaldi would choose because of {self._ali / 'final.mat'},"
             raise KorchError(f"--feat-type {kind or 'lda'}{cause} is not supported. Give --feat-type raw.")
         start = self._flags.get("init_model")
-        if words := self._flags.pop("cmvn_opts", "").split():
+        words = self._flags.pop("cmvn_opts", "").split()
+        if script == "sre10":
+            if words:
+                raise KorchError(
+                    "--script sre10 takes a sliding mean, and has no --cmvn-opts. Leave one out."
+                )
+            # A model to start from has its scale already.
+            self._values |= {"cmvn": "sliding"} | ({} if start else {"presoftmax_prior_scale_power": 0})
+        elif words:
             self._values |= parse_cmvn_opts(words, "--cmvn-opts")
         elif not (start and cmvn_of_model(Path(start))):
             self._values |= read_cmvn_opts(self._ali)

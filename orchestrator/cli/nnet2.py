@@ -11,6 +11,7 @@ USAGE = """usage: korch nnet2 [--OPTION VALUE]... DATA LANG ALI EXP
 Takes the place of Kaldi's train_multisplice_accel2.sh, with its options, and leaves EXP/final.mdl.
 Run it again, without --stage, to carry on. `korch plan nnet2 ...` shows what it would do.
 
+  --script sre10                   follow sid/nnet2's script: sliding CMVN, and no scale before the softmax
   --graph DIR --test DATA[,DATA]   also decode and score, with DIR/HCLG.fst
   --init-model FILE                start from an nnet2 final.mdl; with --num-epochs 0, only decode it
   --gpus N, --cores N              use no more than these (default: all)

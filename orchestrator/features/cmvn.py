@@ -1,12 +1,16 @@
-"""Statistics of speakers and of a whole set, from those of its utterances."""
+"""Statistics of speakers and of a whole set, from those of its utterances; and the sliding mean."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Cmvn = Literal["speaker", "utterance", "none"]
-MODES: tuple[Cmvn, ...] = get_args(Cmvn)
+Cmvn = Literal["speaker", "utterance", "sliding", "none"]
+# A window is all of most utterances, so their variance stands in for that around the sliding mean.
+VARIANCE_ROWS: dict[Cmvn, int] = {"speaker": 0, "utterance": 1, "sliding": 1, "none": 2}
+
+# That of apply-cmvn-sliding.
+_WINDOW_FRAMES = 600
 
 
 class Moments(NamedTuple):
@@ -42,5 +46,13 @@ class Moments(NamedTuple):
 
 def variances_by_mode(utterances: Moments, speakers: Moments) -> NDArray[np.float64]:
     whole_set = speakers.pooled(np.zeros(len(speakers.frames), np.intp), 1)
-    groups = {"speaker": speakers, "utterance": utterances, "none": whole_set}
-    return np.array([groups[mode].variance_after_centring() for mode in MODES])
+    return np.array([groups.variance_after_centring() for groups in (speakers, utterances, whole_set)])
+
+
+def subtract_sliding_mean(features: NDArray[np.float32]) -> None:
+    """As `apply-cmvn-sliding --center=true`: near an end, the window stops moving and keeps its length."""
+    window = min(len(features), _WINDOW_FRAMES)
+    sums = np.zeros((len(features) + 1, features.shape[1]))
+    np.cumsum(features, 0, np.float64, sums[1:])
+    starts = np.clip(np.arange(len(features)) - window // 2, 0, len(features) - window)
+    features -= ((sums[window:] - sums[:-window]) / window).astype(np.float32)[starts]

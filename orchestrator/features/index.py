@@ -86,7 +86,7 @@ class SetIndex(_Index):
     speaker_means: NDArray[np.float32]
     cmvn_offsets: NDArray[np.int64]
     variances: NDArray[np.float64]
-    """[3, dim], over the whole set, after each of `cmvn.MODES`."""
+    """[3, dim], over the whole set, in the order of `cmvn.VARIANCE_ROWS`."""
 
     def _derived(self) -> dict[str, NDArray[Any]]:
         return _place_arrays(self.archives, self.parts)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from orchestrator.base.files import atomic_writer
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.features import layout
-from orchestrator.features.cmvn import MODES, Cmvn, Moments, variances_by_mode
+from orchestrator.features.cmvn import VARIANCE_ROWS, Cmvn, Moments, subtract_sliding_mean, variances_by_mode
 from orchestrator.features.index import SetIndex, ShardIndex, StoredSetIndex
 from orchestrator.features.scp import write_scp_files
 from orchestrator.kaldi.matrix import decode_into, encode_matrix, write_entry
@@ -71,7 +71,7 @@ class FeatureSet:
         self._directory = os.path.abspath(directory)
         self._index = StoredSetIndex(directory / layout.INDEX)
         self._cmvn = cmvn
-        self._variance = self._index.variances[MODES.index(cmvn)]
+        self._variance = self._index.variances[VARIANCE_ROWS[cmvn]]
         self.dim: int = len(self._variance)
 
     # Each of these takes memory for the whole set, so a training job uses none.
@@ -105,7 +105,7 @@ class FeatureSet:
         return features
 
     def read_into(self, position: int, out: NDArray[np.float32]) -> None:
-        """Fill [frames, dim] with the features, less the mean that Kaldi's apply-cmvn would subtract."""
+        """Fill [frames, dim] with the features, less the mean that `cmvn` names."""
         offset, size, checksum, frames = self._index.entries[position].item()
         if frames == 0:
             return
@@ -114,6 +114,8 @@ class FeatureSet:
         decode_into(out, encoded, part, *(self._speaker_cmvn(position) if self._cmvn == "speaker" else ()))
         if self._cmvn == "utterance":
             out -= np.ones(frames, np.float32) @ out / frames  # several times faster than `mean`
+        elif self._cmvn == "sliding":
+            subtract_sliding_mean(out)
 
     def _speaker_cmvn(self, position: int) -> tuple[NDArray[np.float32], NDArray[np.float32] | None]:
         """What to subtract, and what to multiply by."""

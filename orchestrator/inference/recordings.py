@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import Audio
-from orchestrator.features.cmvn import Cmvn, Moments
+from orchestrator.features.cmvn import Cmvn, Moments, subtract_sliding_mean
 from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import encode_features
@@ -59,7 +59,9 @@ class SpeechFeatures:
     def pieces(self, recording: Recording) -> Iterator[Piece]:
         reach = _NEAR_SECONDS / self._config.frame_shift_seconds if self._cmvn == "speaker" else 0
         for (piece, parts), near in _with_neighbours(self._hear(recording), reach):
-            for part in parts if self._cmvn != "none" else ():
+            if self._cmvn == "sliding":
+                subtract_sliding_mean(piece.features)
+            for part in parts if self._cmvn in ("speaker", "utterance") else ():
                 moments = _pooled(self._speaker or _like(part, near))
                 piece.features[part.rows] -= moments.means.astype(np.float32)
                 if self._norm_vars:

@@ -12,13 +12,16 @@ CMVN_OPTS = "cmvn_opts"
 # Kaldi's scripts cannot be told to take each utterance's mean. apply-cmvn stops at this, rather than take
 # the speaker's.
 PER_UTTERANCE = "--per-utterance=true"
+# An option of apply-cmvn-sliding, at which apply-cmvn stops too.
+SLIDING = "--center=true"
+_OTHER_MEANS = {PER_UTTERANCE: "utterance", SLIDING: "sliding"}
 
 
 def parse_cmvn_opts(words: Iterable[str], source: str | Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for word in words:
-        if word == PER_UTTERANCE:
-            values["cmvn"] = "utterance"
+    for word in sorted(words, key=_OTHER_MEANS.__contains__):
+        if word in _OTHER_MEANS:
+            values["cmvn"] = _OTHER_MEANS[word]
         elif match := re.fullmatch(r"--norm[-_](means|vars)(?:=(true|false))?", word):
             on = match[2] != "false"
             values |= {"norm_vars": on} if match[1] == "vars" else {"cmvn": "speaker" if on else "none"}
@@ -42,5 +45,7 @@ def cmvn_of_model(model: Path) -> dict[str, Any]:
 
 
 def format_cmvn_opts(cmvn: str, norm_vars: bool) -> str:
+    if cmvn == "sliding":
+        return f"--norm-vars=false {SLIDING}"
     words = f"--norm-means={cmvn != 'none'} --norm-vars={norm_vars}".lower()
     return f"{words} {PER_UTTERANCE}" if cmvn == "utterance" else words

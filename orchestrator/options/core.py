@@ -150,8 +150,10 @@ class Options(StepOptions, SpeechOptions):
         NETWORKS.default, "network", "The [network](models.md): a name, or `package.module:Class`."
     )
     num_hidden_layers: int = option(5, "network", "The number of hidden layers.", ge=1, le=100)
-    cmvn: Literal["speaker", "utterance", "none"] = option(
-        "speaker", "network", "Whose mean is subtracted from the features."
+    cmvn: Literal["speaker", "utterance", "sliding", "none"] = option(
+        "speaker",
+        "network",
+        "Whose mean is subtracted from the features. `sliding` takes that of the 600 frames around a frame.",
     )
     optimizer: Annotated[str, one_of(OPTIMIZERS)] = option(
         OPTIMIZERS.default, "network", "The optimiser inside a job. `natural` is SGD with natural gradient."

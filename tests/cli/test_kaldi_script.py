@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator.cli import plan
 from orchestrator.cli.kaldi_script import read_script_call
+from orchestrator.cli.pasted import repair
 from orchestrator.errors import KorchError
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
 from orchestrator.options import Options, check_options, option_fields
@@ -65,7 +66,13 @@ def test_no_option_of_the_script_is_ignored_in_silence():
         ("--num-epoch 3", "Did you mean num_epochs"),
         ("--cmd 'queue.pl -q gpu'", "Add --profile DIR"),
         ("--egs-opts '--delta-order 2'", "--delta-order in --egs-opts is not supported"),
-        ("--splice-indexes layer0/-1:0:1 layer1/-1:2", "in quotes if it has spaces"),
+        ("--cmd korch run", "in quotes if it has spaces"),
+        ("--cmd \u201ckorch run", "curly quote in \u201ckorch is not closed"),
+        ("--num-epochs --mix-up 900", "--num-epochs lacks its value"),
+        ("--parallel-opts --mix-up 900", "expected the four directories"),
+        ("--egs-dir", "expected the four directories"),
+        ("--script sre", "it should be steps or sre10"),
+        ("--script sre10 --cmvn-opts --norm-vars=true", "has no --cmvn-opts"),
         ("--splice-indexes 'layer0/0 layer3/-1:1'", "set num_hidden_layers=4"),
         ("--splice-indexes layer1/-1:1", "should begin with layer0"),
         ("--pnorm-input-dim 1000", "not a multiple of pnorm_output_dim=300"),
@@ -77,6 +84,48 @@ def test_no_option_of_the_script_is_ignored_in_silence():
 def test_faults_are_named_with_their_fix(line, message):
     with pytest.raises(KorchError, match=message):
         call(line)
+
+
+def test_the_line_as_a_forum_shows_it_is_mended():
+    line = SIX_DAYS.replace('"layer0', "\u201clayer0").replace(':2"', ":2\u201d").replace('"', "")
+    pasted = call(line.replace("6 --num-hidden", "6\u00a0--num-hidden").replace("--mix", "\u2013mix"))
+    assert pasted.command({}) == call(SIX_DAYS).command({}) and pasted.options == call(SIX_DAYS).options
+    for mistake in ("curly", "no-break", "long dash", "-l gpu=1 lacks the quotes", "--egs-dir has no value"):
+        assert mistake in pasted.notes[0]
+    assert pasted.notes[1:] == call(SIX_DAYS).notes
+
+
+@given(st.data())
+def test_any_mix_of_such_mistakes_gives_the_words_that_were_meant(data):
+    meant, line = [*shlex.split(SIX_DAYS), "data/train", "data/lang", "exp/ali", "exp/nnet"], ""
+    for word in meant:
+        forms = ["{}", "\u201c{}\u201d", "\u201d{}\u201d", "\u2018{}\u2019"]
+        line += data.draw(st.sampled_from(forms)).format(word)
+        line += data.draw(st.sampled_from([" ", "\u00a0", " \u00a0", "\u00a0 "]))
+    assert repair(shlex.split(line))[0] == meant
+
+
+def test_paths_keep_such_characters():
+    Path("exp").mkdir()
+    Path("my\u00a0data").mkdir()
+    words = ["my\u00a0data", "Ann\u2019s", "exp/a\u2013b", "exp/my\u00a0model"]
+    assert repair(words) == (words, [])
+
+
+def test_the_sre10_recipes_command_is_told_of_its_flag():
+    def told(line, data="data"):
+        notes = read_script_call([*shlex.split(line), data, "lang", "ali", "exp"]).notes
+        return next((note.partition("\n")[2] for note in notes if "--script sre10" in note), None)
+
+    Path("ali").mkdir()
+    Path("ali/cmvn_opts").write_text("--norm-vars=true")
+    options = read_script_call(shlex.split(told(SIX_DAYS))[2:]).options
+    assert (options.cmvn, options.norm_vars, options.presoftmax_prior_scale_power) == ("sliding", False, 0)
+    assert told("", "data/train_hires_asr") and not told("")
+    assert not any(told(f"{SIX_DAYS} --script {script}") for script in ("sre10", "steps"))
+    Path("sid/nnet2").mkdir(parents=True)
+    Path("sid/nnet2/train_multisplice_accel2.sh").touch()
+    assert told("")
 
 
 def test_nnet2s_options_are_refused_for_ctc():

@@ -6,6 +6,7 @@ import pytest
 from orchestrator.features.extract import write_shard
 from orchestrator.features.given import GivenFeatures, index_given
 from orchestrator.features.store import gather
+from tests.kaldi.archives import read_matrices
 from tests.workflow import made_up_recipe as recipe
 from tests.workflow.made_up_recipe import FBANK, MFCC, compute, statistics, write_features, write_matrices
 
@@ -67,7 +68,22 @@ def test_the_statistics_of_a_larger_directory_and_faked_ones_are_used(cepstra, c
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("cmvn", ["none", "utterance"])
+def test_the_sliding_mean_is_kaldis(cepstra, kaldi):
+    speech = np.concatenate(list(cepstra.values()))
+    lengths = dict(zip(cepstra, (1, 2, 599, 600, 601, 602, 1500), strict=False))
+    utterances = write_features("data", {key: speech[:length] for key, length in lengths.items()})
+    write_shard(utterances, MFCC, [1], directory := Path("features"), 0)
+    gather(directory, 1)
+    index_given(directory, Path("data"), utterances, [], MFCC, "sliding")
+    features = GivenFeatures(directory, "sliding", False)
+    kaldi("apply-cmvn-sliding --center=true scp:data/feats.scp ark:theirs.ark")
+    theirs = dict(read_matrices(Path("theirs.ark")))
+    assert features.frames.tolist() == list(lengths.values())
+    for row, key in enumerate(features.ids):
+        np.testing.assert_allclose(features[row], theirs[key], atol=2e-5)
+
+
+@pytest.mark.parametrize("cmvn", ["none", "sliding"])
 def test_a_model_without_speakers_means_does_not_read_the_file(cmvn):
     recipe.write_recipe()
     recipe.run("lender", exit_stage="train")

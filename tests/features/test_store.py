@@ -186,10 +186,10 @@ def test_dither_differs_between_utterances(tmp_path):
     assert 5 < found["a"][:, -1].mean() < 10
 
 
-@pytest.mark.parametrize("cmvn", ["speaker", "utterance", "none"])
+@pytest.mark.parametrize("cmvn", ["speaker", "utterance", "sliding", "none"])
 def test_means_and_scale(tmp_path, utterances, cmvn):
     raw = list(load(build(tmp_path, utterances)).values())
-    mean = {"speaker": np.concatenate(raw[:2]).mean(0), "utterance": raw[0].mean(0), "none": 0}[cmvn]
+    mean = {"speaker": np.concatenate(raw[:2]).mean(0), "none": 0}.get(cmvn, raw[0].mean(0))
     found = list(load(tmp_path, cmvn).values())
     np.testing.assert_allclose(found[0], raw[0] - mean, atol=1e-4)
     np.testing.assert_allclose(FeatureSet(tmp_path, cmvn).scale(), 1 / np.concatenate(found).std(0), 1e-4)

@@ -111,7 +111,7 @@ def test_blocks_add_up_to_the_whole_file(tmp_path, name, capfd):
         list(AudioReader().blocks(path, 0.25))
 
 
-@pytest.mark.parametrize("cmvn", ["speaker", "utterance", "none"])
+@pytest.mark.parametrize("cmvn", ["speaker", "utterance", "sliding", "none"])
 def test_files_get_the_features_that_an_experiment_computes(tmp_path, cmvn):
     paths = [tmp_path / name for name in ("a.wav", "b.wav")]
     for seed, path in enumerate(paths, 1):

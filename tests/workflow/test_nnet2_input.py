@@ -4,17 +4,21 @@ import shutil
 from contextlib import chdir, redirect_stderr
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from orchestrator.errors import KorchError
+from orchestrator.kaldi.alignments import read_alignments
 from orchestrator.objectives.nnet2.inputs import KaldiRecipe
 from orchestrator.recipe.resolve import resolve_options
+from tests.kaldi.archives import read_matrices
 from tests.workflow import made_up_recipe as recipe
 
 WAYS = {
     "none": ({"cmvn_opts": "--norm-means=false"}, "--norm-means=false --norm-vars=false"),
     "vars": ({"cmvn_opts": "--norm-vars=true"}, "--norm-means=true --norm-vars=true"),
     "utterance": ({"cmvn": "utterance"}, "--norm-means=true --norm-vars=false --per-utterance=true"),
+    "sre10": ({"script": "sre10"}, "--norm-vars=false --center=true"),
     "plain": ({}, "--norm-means=true --norm-vars=false"),
 }
 
@@ -61,6 +65,8 @@ def test_other_input_is_refused():
 
     refused("Set cmvn=none norm_vars=false", "none", cmvn="speaker")
     refused("Set cmvn=speaker norm_vars=true", "vars", cmvn_opts="--norm-vars=false")
+    refused("Set cmvn=speaker norm_vars=false", "plain", script="sre10")
+    refused("Set cmvn=sliding norm_vars=false", "sre10", cmvn="speaker")
     Path("vars/final.mat").touch()
     refused("--feat-type lda", "vars")
     for way, wrong, right in (("none", "speaker", "none"), ("plain", "none", "speaker")):
@@ -82,3 +88,26 @@ def test_kaldi_does_not_take_a_speakers_mean_for_an_utterances(kaldi):
     kaldi(line.format("plain", d="copy/data/train") + " ark:/dev/null")
     with pytest.raises(AssertionError, match="Invalid option --per-utterance"):
         kaldi(line.format("utterance", d="copy/data/train") + " ark:/dev/null")
+    with pytest.raises(AssertionError, match="Invalid option --center"):
+        kaldi(line.format("sre10", d="copy/data/train") + " ark:/dev/null")
+
+
+def test_the_sre10_recipes_tools_get_from_the_model_what_korch_does(kaldi):
+    assert "FixedScale" in kaldi("nnet-am-info copy/plain/final.mdl")
+    assert "FixedScale" not in kaldi("nnet-am-info copy/sre10/final.mdl")
+    kaldi(
+        "cd copy; apply-cmvn-sliding $(cat sre10/cmvn_opts) scp:sre10/features/dev/feats.scp ark:- | "
+        "nnet-am-compute --apply-log=true --chunk-size=256 sre10/final.mdl ark:- ark:posteriors.ark"
+    )
+    pdfs = {key: ids // 2 - 1 for key, ids in read_alignments(Path("ali/ali.1.gz"))}
+    scores = [rows[range(len(rows)), pdfs[key]] for key, rows in read_matrices(Path("posteriors.ark"))]
+    ours = dev_objective(Path("sre10.log").read_text())
+    assert np.concatenate(scores).mean() == pytest.approx(ours, abs=1e-3)
+
+
+@pytest.mark.parametrize("script", ["sre10", "steps"])
+def test_the_statistics_that_the_sre10_recipe_leaves_behind_stop_nothing(script, capsys):
+    earlier = {key: each[:, :13] for key, each in recipe.compute(recipe.MFCC).items()}
+    recipe.write_matrices("data/train/cmvn", recipe.statistics(earlier))
+    assert "given.train" in recipe.run(script=script, exit_stage="train")
+    assert ("cmvn.scp has statistics of other" in capsys.readouterr().err) == (script == "steps")

@@ -41,6 +41,8 @@ def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
             f"Kaldi's scripts take the speaker's mean, so they stop at {PER_UTTERANCE} in {cmvn_opts}. "
             "To decode with them, make each utterance its own speaker, and leave that word out of a copy."
         )
+    elif options.cmvn == "sliding":
+        say(f"To feed the model in Kaldi, use `apply-cmvn-sliding $(cat {cmvn_opts})`, as sid/'s scripts do.")
     written = [experiment.kaldi_model, cmvn_opts]
     for name in ("tree", "phones.txt"):
         if (options.ali / name).exists():
