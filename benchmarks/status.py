@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.status [REPEATS]
 
-The records are made up. Without `iterations.jsonl`, as in the first release, the shares are estimated.
+The records are made up. Without `iterations.jsonl`, the shares are estimated.
 """
 
 import shutil
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.measure import measure
-from tests.monitor.long_experiment import as_released, fabricate
+from tests.monitor.long_experiment import fabricate
 
 
 def seconds(exp: Path, *flags: object) -> float:
@@ -23,12 +23,12 @@ def seconds(exp: Path, *flags: object) -> float:
 def main(repeats: int = 3) -> Comparison:
     with tempfile.TemporaryDirectory() as scratch:
         wide, narrow = (fabricate(Path(scratch, str(slots)), slots).root for slots in (18, 4))
-        older = shutil.copytree(narrow, Path(scratch, "older"))
-        as_released(older)
+        damaged = shutil.copytree(narrow, Path(scratch, "damaged"))
+        (damaged / "iterations.jsonl").unlink()
         cases = {
             "18 slots": partial(seconds, wide),
             "4 slots": partial(seconds, narrow),
-            "4 slots, estimated": partial(seconds, older),
+            "4 slots, estimated": partial(seconds, damaged),
             "4 slots, with the report": partial(seconds, narrow, "--report", Path(scratch, "page.html")),
         }
         samples = dict(zip(cases, alternate(repeats, *cases.values()), strict=True))

@@ -13,7 +13,7 @@ from orchestrator.slots.timesheet import IDLE, ORCHESTRATION, SLOT_WAIT, STARTUP
 
 MERGE, SLOWEST_JOB, UNFILLED_WAVE = "merge", "slowest_job", "unfilled_wave"
 
-# In older records, a longer pause between iterations is taken for one between runs.
+# In an estimate, a longer pause between iterations is taken for one between runs.
 _LONGEST_MERGE_SECONDS = 60.0
 _FEWEST_ITERATIONS_OF_A_RUN = 3
 

@@ -1,15 +1,13 @@
 """Line charts. Only the curves stretch with the page, and not their labels, so any width is legible."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from orchestrator.monitor.markup import Html, tag
-
 _MOST_POINTS = 300
 _MOST_DOTS = 40
-_SIZE = 1000
+CHART_SIZE = 1000
 
 Point = tuple[float, float]
 
@@ -22,6 +20,25 @@ class Series(NamedTuple):
     dotted: bool = False
 
 
+Labels = list[tuple[float, str]]
+"""Texts at shares of a picture's width or height."""
+
+
+class Curve(NamedTuple):
+    name: str
+    style: str
+    places: list[str]
+    dotted: bool
+
+
+class Chart(NamedTuple):
+    title: str
+    curves: list[Curve]
+    grid: str
+    ticks: Labels
+    axis: Labels
+
+
 def round_ticks(low: float, high: float, count: int = 4, least_step: float = 0.0) -> list[float]:
     """Round numbers, from at or below `low` to at or above `high`."""
     rough = max((high - low) / count or abs(high) / count or 1.0, least_step)
@@ -31,19 +48,9 @@ def round_ticks(low: float, high: float, count: int = 4, least_step: float = 0.0
     return [index * step for index in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
 
 
-def axis(labels: Iterable[tuple[float, str]]) -> Html:
-    """Labels at shares of the width."""
-    return tag("div.axis", *(tag("span", text, style=f"left:{100 * at:.2f}%") for at, text in labels))
-
-
-def drawing(*shapes: Html, label: str, width: int = _SIZE, height: int = _SIZE) -> Html:
-    box = f"0 0 {width} {height}"
-    return tag("svg", *shapes, viewBox=box, preserveAspectRatio="none", role="img", aria_label=label)
-
-
 def chart(
     title: str, series: Sequence[Series], iterations: int, *, unit: str = "", least_step: float = 0.0
-) -> Html | None:
+) -> Chart | None:
     """Against the iterations, all of which have their place from the start."""
     series = [each._replace(points=_thinned(each.points)) for each in series]
     if not (series := [each for each in series if each.points]):
@@ -55,25 +62,20 @@ def chart(
         return (ticks[-1] - value) / (ticks[-1] - ticks[0])
 
     def place(point: Point) -> str:
-        return f"{_SIZE * point[0] / iterations:.1f} {_SIZE * height(point[1]):.1f}"
+        return f"{CHART_SIZE * point[0] / iterations:.1f} {CHART_SIZE * height(point[1]):.1f}"
 
-    grid = tag("path.grid", d="".join(f"M0 {_SIZE * height(tick):.1f}H{_SIZE}" for tick in ticks))
-    labels = [tag("span", f"{tick:,.6g}{unit}", style=f"top:{100 * height(tick):.1f}%") for tick in ticks]
+    def curve(each: Series) -> Curve:
+        dotted = len(each.points) <= (_MOST_DOTS if each.dotted else 1)
+        return Curve(each.name, each.style, list(map(place, each.points)), dotted)
+
     marks = [tick for tick in round_ticks(0, iterations, 5, 1) if tick <= iterations]
-    keys = [tag(f"span.key.{each.style}", each.name) for each in series if each.name and len(series) > 1]
-    return tag(
-        "figure.chart",
-        tag("figcaption", tag("b", title), *keys),
-        tag("div.plot", *labels, drawing(grid, *(_curve(each, place) for each in series), label=title)),
-        axis((mark / iterations, f"{mark:,.0f}") for mark in marks),
+    return Chart(
+        title,
+        list(map(curve, series)),
+        "".join(f"M0 {CHART_SIZE * height(tick):.1f}H{CHART_SIZE}" for tick in ticks),
+        [(height(tick), f"{tick:,.6g}{unit}") for tick in ticks],
+        [(mark / iterations, f"{mark:,.0f}") for mark in marks],
     )
-
-
-def _curve(series: Series, place: Callable[[Point], str]) -> Html:
-    places = list(map(place, series.points))
-    dotted = len(places) == 1 or (series.dotted and len(places) <= _MOST_DOTS)
-    dots = tag("path.dots", d="".join(f"M{each}h0" for each in places)) if dotted else None
-    return tag(f"g.{series.style}", tag("path.curve", d="M" + "L".join(places)), dots)
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:

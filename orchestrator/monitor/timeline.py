@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
-from orchestrator.experiment.timings import MERGE, Record, read_jobs
-from orchestrator.monitor.charts import axis, drawing, round_ticks
-from orchestrator.monitor.markup import Html, join, span_style, tag
+from orchestrator.experiment.timings import Record, read_jobs
+from orchestrator.monitor.charts import Labels, round_ticks
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import CAUSES
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
@@ -14,13 +14,30 @@ from orchestrator.slots.timesheet import ORCHESTRATION
 
 _COLUMNS = 160
 _MOST_ROWS = 24
-_WIDTH, _HEIGHT = 4000, 100
+OVERVIEW_SIZE = _WIDTH, _HEIGHT = 4000, 100
 _WAVES_CLOSE_UP = 8
 _MOST_JOBS_CLOSE_UP = 400
 _TICK_UNITS = (86400, 3600, 60, 1)
 
 
-def overview(status: Status) -> Html:
+class Timeline(NamedTuple):
+    rows: Sequence[tuple[str, object]]
+    axis: Labels
+
+
+class Bar(NamedTuple):
+    """In shares of its row. A job has a name, and a merge has none."""
+
+    left: float
+    width: float
+    title: str
+    name: str = ""
+    top: float = 0.0
+    height: float = 1.0
+    phases: Sequence[tuple[str, float]] = ()
+
+
+def overview(status: Status) -> Timeline:
     """A row for each slot. In each column, a colour's height is its share of the slot's time."""
     edges, columns = _columns(status.accounts)
     slots = status.slots
@@ -29,24 +46,20 @@ def overview(status: Status) -> Html:
     for group in (slots[start : start + size] for start in range(0, len(slots), size)):
         name = group[0]["name"] if len(group) == 1 else f"slots {group[0]['slot']} to {group[-1]['slot']}"
         spent = [sum((column[slot["slot"]] for slot in group), Counter[str]()) for column in columns]
-        rows.append(_row(name, drawing(*_layers(edges, spent), label=name, width=_WIDTH, height=_HEIGHT)))
-    return _frame(rows, edges[-1])
+        rows.append((name, list(_layers(edges, spent))))
+    return Timeline(rows, _axis(edges[-1]))
 
 
-def close_ups(status: Status) -> Html:
-    """Tabs that need no script."""
+def close_ups(status: Status) -> dict[str, tuple[str, Timeline | None]]:
+    """Each with its caption."""
     windows = _windows(status)
     jobs = read_jobs(status.experiment, {each["iteration"] for window in windows.values() for each in window})
-    controls, panels = [], []
-    for index, (name, window) in enumerate(windows.items()):
-        chosen = "" if name == "Latest" else None
-        controls.append(tag("input", type="radio", name="window", id=f"window{index}", checked=chosen))
-        controls.append(tag("label", name, for_=f"window{index}"))
+    panels = {}
+    for name, window in windows.items():
         first, last = window[0]["iteration"], window[-1]["iteration"]
         caption = f"Iteration {first:,}" if first == last else f"Iterations {first:,} to {last:,}"
-        caption += ". A bar is a job, named as its log is, and blank is idle."
-        panels.append(tag(f"div.panel.of{index}", tag("p.note", caption), _close_up(status, window, jobs)))
-    return tag("div.tabs", *controls, *panels)
+        panels[name] = caption, _close_up(status, window, jobs)
+    return panels
 
 
 def _columns(accounts: Sequence[Record]) -> tuple[list[float], list[dict[int, Counter[str]]]]:
@@ -65,7 +78,7 @@ def _columns(accounts: Sequence[Record]) -> tuple[list[float], list[dict[int, Co
     return edges, columns
 
 
-def _layers(edges: Sequence[float], spent: Sequence[Counter[str]]) -> Iterator[Html]:
+def _layers(edges: Sequence[float], spent: Sequence[Counter[str]]) -> Iterator[tuple[str, str, str]]:
     """From the top down. Each reaches to the floor, and the next one covers its lower part."""
     totals = [sum(each.values()) or 1.0 for each in spent]
     below = [float(sum(each[cause] for cause in CAUSES)) for each in spent]
@@ -76,7 +89,7 @@ def _layers(edges: Sequence[float], spent: Sequence[Counter[str]]) -> Iterator[H
         if any(each[cause] > total / _HEIGHT / 4 for each, total in zip(spent, totals, strict=True)):
             runs = groupby(zip(tops, rights, strict=True), lambda pair: pair[0])
             steps = "".join(f"V{top}H{list(run)[-1][1]}" for top, run in runs)
-            yield tag(f"path.{cause}", tag("title", CAUSES[cause]), d=f"M0 {_HEIGHT}{steps}V{_HEIGHT}z")
+            yield cause, CAUSES[cause], f"M0 {_HEIGHT}{steps}V{_HEIGHT}z"
 
 
 def _windows(status: Status) -> dict[str, list[Record]]:
@@ -104,15 +117,15 @@ def _window(accounts: Sequence[Record]) -> list[Record]:
     return chosen
 
 
-def _close_up(status: Status, window: Sequence[Record], jobs: Mapping[int, list[Record]]) -> Html:
+def _close_up(status: Status, window: Sequence[Record], jobs: Mapping[int, list[Record]]) -> Timeline | None:
     shown = [job for each in window for job in jobs.get(each["iteration"], []) if job["end"] > each["start"]]
     if not shown:
-        return tag("p.note", "No job of these is on record.")
+        return None
     start = min(job["start"] for job in shown)
     length = max(window[-1]["end"] - start, 1e-6)
 
-    def between(early: float, late: float) -> str:
-        return span_style((early - start) / length, (late - start) / length)
+    def between(early: float, late: float) -> tuple[float, float]:
+        return (early - start) / length, (late - early) / length
 
     merges = []
     for account in window:
@@ -120,7 +133,7 @@ def _close_up(status: Status, window: Sequence[Record], jobs: Mapping[int, list[
             title = (
                 f"iteration {account['iteration']}: merging and saving, {account['end'] - max(ends):.3g} s"
             )
-            merges.append(tag(f"i.gap.{MERGE}", style=between(max(ends), account["end"]), title=title))
+            merges.append(Bar(*between(max(ends), account["end"]), title))
     names = {slot["slot"]: slot["name"] for slot in status.slots}
     rows = []
     slots = sorted({each["slot"] for account in window for each in account["slots"]})
@@ -131,8 +144,8 @@ def _close_up(status: Status, window: Sequence[Record], jobs: Mapping[int, list[
             for lane, members in enumerate(lanes)
             for job in members
         ]
-        rows.append(_row(names[slot], *merges, *bars))
-    return _frame(rows, length)
+        rows.append((names[slot], merges + bars))
+    return Timeline(rows, _axis(length))
 
 
 def _lanes(jobs: Sequence[Record]) -> list[list[Record]]:
@@ -145,30 +158,23 @@ def _lanes(jobs: Sequence[Record]) -> list[list[Record]]:
     return lanes
 
 
-def _bar(job: Record, span: str, lane: int, lanes: int) -> Html:
+def _bar(job: Record, span: tuple[float, float], lane: int, lanes: int) -> Bar:
     whole = max(job["end"] - job["start"], 1e-6)
-    seconds = job.get("seconds") or {COMPUTE: whole}
-    seconds = {**seconds, ORCHESTRATION: whole - sum(seconds.values())}
-    parts = [
-        tag(f"i.{phase}", style=f"width:{seconds[phase] / whole:.1%}")
+    seconds = {**job["seconds"], ORCHESTRATION: whole - sum(job["seconds"].values())}
+    phases = [
+        (phase, seconds[phase] / whole)
         for phase in (LOAD, COMPUTE, INPUT, CORE_WAIT, SAVE, ORCHESTRATION)
         if seconds.get(phase, 0) > whole / 1000
     ]
     name = f"{job['iteration']}.{job['job']}"
-    title = f"job {name}: {whole:.3g} s, {job['frames']:,} frames"
-    style = f"{span};top:{lane / lanes:.0%};height:{1 / lanes:.0%}"
-    return tag("div.job", *parts, tag("span", name), style=style, title=title)
+    return Bar(
+        *span, f"job {name}: {whole:.3g} s, {job['frames']:,} frames", name, lane / lanes, 1 / lanes, phases
+    )
 
 
-def _row(name: str, *content: Html) -> Html:
-    return join([tag("div.name", name, title=name), tag("div.track", *content)])
-
-
-def _frame(rows: Sequence[Html], seconds: float) -> Html:
+def _axis(seconds: float) -> Labels:
     unit = next((unit for unit in _TICK_UNITS if seconds >= 3 * unit), 1)
     suffix = {86400: "d", 3600: "h", 60: "min", 1: "s"}[unit]
     ticks = [tick for tick in round_ticks(0, seconds / unit, 5) if tick * unit <= seconds]
     texts = [*(f"{tick:.4g}" for tick in ticks[:-1]), f"{ticks[-1]:.4g} {suffix}"]
-    labels = axis((tick * unit / seconds, text) for tick, text in zip(ticks, texts, strict=True))
-    density = "few" if len(rows) <= 4 else "some" if len(rows) <= 10 else "many"
-    return tag(f"div.timeline.{density}", *rows, tag("div"), labels)
+    return [(tick * unit / seconds, text) for tick, text in zip(ticks, texts, strict=True)]

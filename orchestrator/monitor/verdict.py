@@ -187,7 +187,7 @@ class _Judge:
 
     def _healthy(self, cause: str, loss: float) -> Verdict:
         if self._usage.is_estimated:
-            lead = self._lead("Healthy, as far as older records tell: slots run jobs", COMPUTE)
+            lead = self._lead("Healthy, as far as the jobs' records tell: slots run jobs", COMPUTE)
             return Verdict(HEALTHY, f"{lead}. Those do not show what a job waits for.")
         if self._usage.on_gpus and self._usage.gpu_busy is None:
             lead = self._lead("Healthy, as far as the host can tell: it runs steps", COMPUTE)

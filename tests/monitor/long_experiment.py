@@ -5,7 +5,7 @@ from collections import Counter
 
 import yaml
 
-from orchestrator.base.records import read_records, write_records
+from orchestrator.base.records import write_records
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.timings import account_for
@@ -50,16 +50,6 @@ def fabricate(root, slots=4, pieces=4375, done=1.0, busy=0.99):
     experiment.models.mkdir()
     Checkpoints(experiment.models).model(len(accounts)).touch()
     return experiment
-
-
-def as_released(exp):
-    """Takes away what the first release did not write."""
-    (exp / "iterations.jsonl").unlink()
-    records = list(read_records(exp / "jobs.jsonl"))
-    for record in records:
-        for name in ("seconds", "gauges", "fast_paths", "device_seconds"):
-            del record[name]
-    write_records(exp / "jobs.jsonl", records)
 
 
 def _job(iteration, job, slot, start, phases, objective):

@@ -8,6 +8,7 @@ import time
 from itertools import groupby
 
 import pytest
+from orchestrator.stages.steps import Step
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from orchestrator.base.records import read_records, write_records
@@ -19,7 +20,7 @@ from orchestrator.monitor.report import render_report
 from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.status import Standing, Status
 from orchestrator.stages.step import Step
-from tests.monitor.long_experiment import as_released, fabricate
+from tests.monitor.long_experiment import fabricate
 from tests.slots.processes import KORCH
 from tests.waiting import wait_until
 from tests.workflow.project import kill
@@ -141,10 +142,10 @@ def test_a_card_that_waits_for_its_host_is_nowhere_shown_as_busy(tmp_path, statu
         assert "host-bound steps" in shown and not re.search(r"[ >]9\d(\.\d)?%", shown)
 
 
-def test_an_experiment_of_the_first_release_is_estimated_from_its_jobs(tmp_path, status):
+def test_iterations_whose_records_are_lost_are_estimated_from_their_jobs(tmp_path, status):
     exp = fabricate(tmp_path / "exp", pieces=70).root
     exact = status(exp)
-    as_released(exp)
+    (exp / "iterations.jsonl").unlink()
     found, shares = status(exp), exact["time_shares"]
     assert found["estimated"] and (found["cause"], found["advice"]) == (exact["cause"], exact["advice"])
     # The fourth GPU left no trace of the first iterations, which had three jobs.

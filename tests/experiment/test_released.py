@@ -1,0 +1,92 @@
+"""What version 1 of the formats stored opens whole."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from orchestrator.errors import KorchError
+from orchestrator.inference import Transcriber, export_model
+from orchestrator.monitor.report import render_report
+from orchestrator.monitor.run_state import look_at
+from orchestrator.recipe.config_file import read_config
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
+from tests.experiment.store_release import HALFWAY, OBJECTIVES, RECIPE, command
+from tests.workflow.in_process import carry_out
+
+each_objective = pytest.mark.parametrize("objective", OBJECTIVES)
+
+
+def run(options, target="report"):
+    return carry_out(Run(resolve_options(options), 1), target=target)
+
+
+def models(exp):
+    return {path: (path.stat().st_ino, path.read_bytes()) for path in Path(exp).rglob("*.safetensors")}
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("release_1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+@each_objective
+def test_a_finished_experiment_has_a_status_and_trains_nothing(objective):
+    exp = Path("exp", objective)
+    before, wer = models(exp), (exp / "decode_test/wer").read_text().splitlines()[0]
+    status = look_at(exp)
+    assert status.standing.state == "finished" and wer in render_report(status)
+    ran = run(command(objective))
+    assert not [step for step in ran if step.startswith(("train", "combine"))]
+    assert run(read_config(exp / "config.yaml")) == []
+    assert models(exp) == before and (exp / "decode_test/wer").read_text().startswith(wer)
+
+
+@each_objective
+def test_experiments_and_exports_transcribe_as_they_decoded(objective):
+    exp, data = Path("exp", objective), OBJECTIVES[objective]["test"]
+    config = {"mfcc_config": "conf/mfcc.conf"} if objective == "nnet2" else {}
+    export_model(exp, "anew", **config)
+    expected = [line.split() for line in (exp / "decode_test/hyp.txt").read_text().splitlines()]
+    for model in (Transcriber(exp, **config), Transcriber("anew"), Transcriber(f"export/{objective}")):
+        assert [[each.id, *each.words] for each in model.data_dir(data)] == expected
+
+
+@each_objective
+def test_a_half_trained_experiment_resumes_to_nearly_the_model_that_the_release_made(objective):
+    """Nearly, since SpecAugment and dropout draw other numbers than they did."""
+    start = load_file(f"exp/{objective}_halfway/train/{HALFWAY}.safetensors")
+    jobs = Path(f"exp/{objective}_halfway/jobs.jsonl")
+    earlier_jobs = jobs.read_text()
+    assert "train.last" in run(command(objective, "_halfway"))
+    assert jobs.read_text().startswith(earlier_jobs) and jobs.read_text().count('"iteration": 0,') == (
+        earlier_jobs.count('"iteration": 0,')
+    )
+    resumed, unbroken = (load_file(f"exp/{objective}{end}/final.safetensors") for end in ("_halfway", ""))
+    assert resumed.keys() == unbroken.keys()
+
+    def distance(model):
+        names = unbroken.keys() & start.keys()
+        return np.linalg.norm(np.concatenate([(model[name] - unbroken[name]).ravel() for name in names]))
+
+    assert distance(resumed) < 0.5 * distance(start)
+    assert run(command(objective, "_halfway")) == []
+
+
+def test_it_keeps_the_defaults_of_its_release():
+    old, new = (resolve_options({**RECIPE, "exp": exp}) for exp in ("exp/recipe", "exp/new"))
+    assert (old.unknown_words, old.case_sensitive) == ("leave_out", True)
+    assert (new.unknown_words, new.case_sensitive) == ("guess", False)
+
+
+def test_named_options_are_judged_against_it():
+    with pytest.raises(KorchError, match=r"num_epochs was \d+, and is now 11"):
+        run({**command("ctc"), "num_epochs": 11})
+    unnamed = {name: value for name, value in command("ctc").items() if name != "hidden_dim"}
+    with pytest.raises(KorchError, match=r"hidden_dim was 16, and is now \d+"):
+        run(unnamed)
