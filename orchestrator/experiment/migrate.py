@@ -14,6 +14,6 @@ _BEHAVIOUR_OF_VERSION_1 = {"unknown_words": "leave_out", "case_sensitive": True}
 def migrate_facts(facts: dict[str, Any]) -> dict[str, Any]:
     if facts.pop(_MARK_OF_VERSION_1, None) is not None:
         stored = facts[DEFAULTS]
-        options = _BEHAVIOUR_OF_VERSION_1 | stored["options"]
+        options = (_BEHAVIOUR_OF_VERSION_1 if facts["objective"] != "ce" else {}) | stored["options"]
         facts[DEFAULTS] = {"options": options, "fitted_to": stored["fitted_to"]}
     return facts

@@ -1,4 +1,4 @@
-"""`python -m tests.experiment.store_release CHECKOUT ARCHIVE` has a release make tiny experiments and exports.
+"""`python -m tests.experiment.store_release CHECKOUT ARCHIVE` has a release store tiny experiments.
 
 Kaldi's programs must be on the PATH, for nnet2's alignments and graph.
 """
@@ -130,8 +130,9 @@ def _write_kaldi_files():
     labels = [str(label) for label in range(1, len(words))]
     symbols = "".join(f"{word} {label}\n" for label, word in enumerate(words))
     files = {
-        "topo": f"<Topology> <TopologyEntry> <ForPhones> {' '.join(labels)} </ForPhones> <State> 0 <PdfClass> 0"
-        " <Transition> 0 0.5 <Transition> 1 0.5 </State> <State> 1 </State> </TopologyEntry> </Topology>\n",
+        "topo": f"<Topology> <TopologyEntry> <ForPhones> {' '.join(labels)} </ForPhones>"
+        " <State> 0 <PdfClass> 0 <Transition> 0 0.5 <Transition> 1 0.5 </State>"
+        " <State> 1 </State> </TopologyEntry> </Topology>\n",
         "loop.txt": "".join(f"0 0 {label} {label}\n" for label in labels) + "0\n",
         "text.int": "".join(f"{key} {' '.join(str(words.index(w)) for w in said)}\n" for key, *said in lines),
         "lang/phones/silence.csl": "1\n",

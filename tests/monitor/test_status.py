@@ -8,7 +8,6 @@ import time
 from itertools import groupby
 
 import pytest
-from orchestrator.stages.steps import Step
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from orchestrator.base.records import read_records, write_records
