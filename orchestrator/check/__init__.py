@@ -18,6 +18,7 @@ from orchestrator.check.words import (
     check_spelling,
     check_transcripts,
 )
+from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.problems import Problems
 from orchestrator.egs.index import MOST_LEFT_OUT
 from orchestrator.egs.labels import ChainSpeller, Speller
@@ -51,10 +52,14 @@ def check_inputs(
     options: ResolvedOptions, inputs: Inputs, config: FeatureConfig, problems: Problems, scope: Scope
 ) -> dict[str, Summary]:
     spelling, lexicon = inputs.spelling, None
+    if inputs.lm:
+        with problems.noting():
+            check_arpa(inputs.lm, problems)
     if words := _match_words(inputs, problems):
         assert spelling
         said = set().union(*inputs.vocabularies.values())
         lexicon = words.gaps.roughly_filled(words.lexicon, said) if spelling.path else spelling.lexicon(said)
+        problems.warnings += words.lexicon.skipped
         check_case(inputs, words, problems)
         if spelling.guesses:
             check_gaps(inputs, words, problems)

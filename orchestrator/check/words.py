@@ -9,13 +9,14 @@ from itertools import chain, filterfalse
 from orchestrator.check.lookalikes import describe_character, lookalike
 from orchestrator.check.places import place_of
 from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.text import is_marker
+from orchestrator.corpus.text import characters_of, is_marker, split_unspaced
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.graph import shared_words
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import Inputs
 from orchestrator.scoring.alignment import MAX_WORDS
+from orchestrator.units.alphabet import alphabet_of
 from orchestrator.units.guesses import Words
 from orchestrator.units.lexicon import Lexicon
 
@@ -53,6 +54,8 @@ def check_spelling(
 
     @cache
     def outside(character: str) -> str:
+        if is_marker(character):
+            return f"the marker {character}"
         twin = lookalike(character, alphabet)
         return describe_character(character) + (
             f", which looks like {describe_character(twin)}" if twin else ""
@@ -60,7 +63,9 @@ def check_spelling(
 
     def cause(words: list[str]) -> str:
         if alphabet:
-            strangers = list(dict.fromkeys(each for each in "".join(words) if each not in alphabet))
+            strangers = [
+                each for each in dict.fromkeys(chain(*map(characters_of, words))) if each not in alphabet
+            ]
             return "the alphabet lacks " + "; ".join(map(outside, strangers[:_WORDS_SHOWN]))
         twin = by_case.get(words[0].casefold())
         shown = ", ".join(repr(word[:60]) for word in words[:_WORDS_SHOWN])
@@ -87,9 +92,12 @@ def check_gaps(inputs: Inputs, words: Words, problems: Problems) -> None:
     unknown = Counter({word: count for word, count in spoken.items() if word in lacking})
     if unknown.total() > _MOST_LACKING * spoken.total():
         shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
+        advice = "punctuation=remove may make them match"
+        if inputs.spelling.unspaced:
+            advice = "they have no spaces, so it needs single characters. Or part them into its words"
         problem = (
             f"it lacks {unknown.total() / spoken.total():.0%} of the {spoken.total():,} training words, "
-            f"such as {shown}. Give a lexicon for these transcripts; punctuation=remove may make them match."
+            f"such as {shown}. Give a lexicon for these transcripts; {advice}."
         )
         problems.error("wrong-lexicon", inputs.spelling.path, None, problem)
         return
@@ -114,7 +122,7 @@ def check_case(inputs: Inputs, words: Words, problems: Problems) -> None:
             doubts[word] = [f"The language model has {_listed(forms)}, and only {forms[0]!r} is used."]
     if spelling.path:
         listed = spelling.as_listed()
-        for word, forms in listed.twins(trained).items():
+        for word, forms in listed.twins(trained, spelling.turkic).items():
             differ = len({frozenset(listed.pronunciations[form]) for form in forms}) > 1
             if differ and (word not in forms or spelling.case != "keep"):
                 used = f"only {word!r} is used" if word in forms else "all their pronunciations are used"
@@ -156,6 +164,9 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
         pronounced = lexicon.pronunciations.keys()
         source += " or the lexicon" if inputs.lm else ""
         known = known & pronounced if inputs.lm else set(pronounced)
+    if spelling.unspaced:
+        # A model's words may have several characters, and an estimated model has the whole alphabet.
+        known = set(split_unspaced(" ".join(known if inputs.lm else lexicon.pronunciations)))
     by_case = {word.casefold(): word for word in sorted(known)}
     # A derived alphabet follows the transcripts' case, and a given one does not.
     recase = "Set text_case."
@@ -199,7 +210,7 @@ def _check_coverage(
 def _check_derived_alphabet(options: Options, inputs: Inputs, problems: Problems) -> None:
     """Written text makes units of what cannot be heard."""
     train = inputs.sets[TRAIN]
-    letters = set("".join(filterfalse(is_marker, inputs.vocabularies[TRAIN])))
+    letters = set(filterfalse(is_marker, alphabet_of(inputs.vocabularies[TRAIN])))
     # Control and private characters, and the mark that a wrong decoding leaves, unless that is reported.
     undecoded = "" if any(problem.kind == "encoding" for problem in problems.errors) else "\ufffd"
     if odd := {each for each in letters if unicodedata.category(each) in ("Cc", "Co") or each == undecoded}:

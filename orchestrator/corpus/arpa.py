@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.corpus.lines import read_lines
+from orchestrator.corpus.lines import encoding_fault, read_whole_lines
+from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.text import compose
 from orchestrator.errors import InputError
 
@@ -27,27 +30,39 @@ class Ngram(NamedTuple):
     log10_backoff: float
 
 
-def check_arpa(path: Path) -> set[str]:
-    """The vocabulary, with `<s>` and `</s>`. Reads no further than the unigrams."""
-    return set(ranked_words(path))
+def check_arpa(path: Path, problems: Problems) -> None:
+    """Reads all of it."""
+    reader = ArpaReader(path)
+    for order in range(1, len(reader.counts) + 1):
+        deque(reader.section(order), maxlen=0)
+    for line, problem, times in reader.oddities.values():
+        others = f" So it is with {times - 1:,} more." if times > 1 else ""
+        problems.warn("odd-ngram", path, line, problem + others)
 
 
 def ranked_words(path: Path) -> list[str]:
-    """The vocabulary, with the likeliest words first."""
+    """The vocabulary, with `<s>` and `</s>` and the likeliest words first. Reads only the unigrams."""
     unigrams = sorted((-each.log10_probability, each.words[0]) for each in ArpaReader(path).section(1))
-    return [word for _, word in unigrams]
+    return list(dict.fromkeys(word for _, word in unigrams))
 
 
 class ArpaReader:
-    """Reads the header at once. Then take `section(1)`, `section(2)` and so on, each to its end."""
+    """Reads the header at once. Then take `section(1)`, `section(2)` and so on, each to its end.
+
+    It takes what Kaldi's `arpa2fst` takes, where only a space or a tab parts the fields.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.vocabulary: set[str] = set()
         self.counts: list[int] = []
-        """How many n-grams there are of each order, unigrams first."""
+        """The most n-grams that there are of each order, unigrams first."""
+        self.oddities: dict[str, tuple[int, str, int]] = {}
+        """For each kind: its first line, what is odd there, and how often it comes."""
+        self._odd_words: set[str] = set()
         _refuse_kenlm_binary(path)
-        self._lines = ((number, compose(line)) for number, line in read_lines(path))
+        lines = (compose(line).replace("\t", " ").strip(" ") for line in read_whole_lines(path, strict=False))
+        self._lines = filter(itemgetter(1), enumerate(lines, 1))
         self._number, self._line = 0, ""
         self._read_header()
 
@@ -59,19 +74,22 @@ class ArpaReader:
             self._expect(heading)
             while not self._advance().startswith("\\"):
                 found += 1
-                yield self._ngram(order)
+                if ngram := self._ngram(order):
+                    yield ngram
         if order == 1:
             self._check_sentence_marks()
         if found != promised:
-            raise self._error(
+            problem = (
                 f"the header promises {promised:,} {order}-grams, but {found:,} end here. "
                 f"If the file was edited, write 'ngram {order}={found}' in the header; if not, copy it again."
             )
+            if found > promised:
+                raise self._error(problem)
+            self._note(heading, problem)
         if order == len(self.counts):
             self._expect(_END)
             # gzip verifies its checksum only at the end of the file.
-            for _ in self._lines:
-                pass
+            deque(self._lines, maxlen=0)
 
     def _read_header(self) -> None:
         # A preamble may mention the mark, so it counts only on a line of its own.
@@ -79,12 +97,13 @@ class ArpaReader:
             raise InputError(
                 self.path, None, "there is no \\data\\ line. Give a language model in ARPA format."
             )
-        while (count := _COUNT.fullmatch(self._advance())) and int(count[1]) == len(self.counts) + 1:
-            self.counts.append(int(count[2]))
-        if not self.counts or not self._line.startswith("\\"):
-            raise self._error(
-                f"expected 'ngram {len(self.counts) + 1}=COUNT', not {self._line[:60]!r}. Correct the header."
-            )
+        counts = {}
+        while not self._advance().startswith("\\"):
+            if count := _COUNT.fullmatch(self._line):
+                counts[int(count[1])] = int(count[2])
+        if not counts.get(1):
+            raise self._error(f"expected 'ngram 1=COUNT' before {self._line[:60]}. Correct the header.")
+        self.counts = [counts.get(order, 0) for order in range(1, max(counts) + 1)]
 
     def _advance(self) -> str:
         try:
@@ -97,8 +116,11 @@ class ArpaReader:
         if self._line != mark:
             raise self._error(f"expected {mark}, not {self._line[:60]}. Make the sections match the header.")
 
-    def _ngram(self, order: int) -> Ngram:
-        fields = self._line.split()
+    def _ngram(self, order: int) -> Ngram | None:
+        """None if it is left out."""
+        fields = self._line.split(" ")
+        if "" in fields:
+            fields = list(filter(None, fields))
         if not order < len(fields) <= order + 2:
             raise self._error(
                 f"expected a log probability, {order} word{'s' * (order > 1)} and perhaps a backoff weight, "
@@ -108,26 +130,40 @@ class ArpaReader:
         probability = self._log10(fields[0])
         backoff = self._log10(fields[-1]) if len(fields) == order + 2 else 0.0
         if probability > _ROUNDING:
-            raise self._error(f"{fields[0]} is above 0. Write the base-10 logarithm of the probability.")
-        if order == 1:
-            if words[0] in self.vocabulary:
-                raise self._error(f"{words[0]!r} is listed twice. Remove one of the lines.")
-            self.vocabulary.add(words[0])
-        elif not self.vocabulary.issuperset(words):
-            unknown = next(word for word in words if word not in self.vocabulary)
-            raise self._error(f"{unknown[:60]!r} is not among the 1-grams. Add it, or remove this line.")
-        return Ngram(words, probability, backoff)
+            self._note("positive", f"{fields[0]} is above 0, so it is not the logarithm of a probability.")
+        if order == 1 and not self._admits(words[0]):
+            return None
+        if self.vocabulary.issuperset(words):
+            return Ngram(words, probability, backoff)
+        if unknown := [word for word in words if word not in self.vocabulary and word not in self._odd_words]:
+            self._note("unknown", f"{unknown[0][:60]!r} is not among the 1-grams, so the line is left out.")
+        return None
+
+    def _admits(self, word: str) -> bool:
+        if fault := encoding_fault(word) or (word.split() != [word] and "it holds a kind of space"):
+            self._odd_words.add(word)
+            self._note("word", f"{word[:60]!a} is left out with its n-grams, since {fault}.")
+            return False
+        if word in self.vocabulary:
+            self._note("twice", f"{word[:60]!r} is listed twice, and the likelier entry counts.")
+        self.vocabulary.add(word)
+        return True
 
     def _log10(self, field: str) -> float:
         try:
             value = float(field)
         except ValueError:
-            value = math.nan
+            # As C on Windows prints the logarithm of 0.
+            value = -math.inf if field.upper() == "-1.#INF" else math.nan
         if not value <= -_LOG10_OF_ZERO:
             raise self._error(
                 f"{field[:60]!r} is not a base-10 logarithm. Write a number such as -1.25 there."
             )
         return value if value > _LOG10_OF_ZERO else _LOG10_OF_ZERO
+
+    def _note(self, kind: str, problem: str) -> None:
+        line, first, times = self.oddities.get(kind, (self._number, problem, 0))
+        self.oddities[kind] = line, first, times + 1
 
     def _check_sentence_marks(self) -> None:
         for mark in (SENTENCE_END, SENTENCE_START):
@@ -158,6 +194,6 @@ def _refuse_kenlm_binary(path: Path) -> None:
         with path.open("rb") as stream:
             start = stream.read(len(_KENLM_MAGIC))
     except OSError:
-        return  # `read_lines` explains it.
+        return  # `read_whole_lines` explains it.
     if start == _KENLM_MAGIC:
         raise InputError(path, None, "this is a KenLM binary. Give the ARPA file that it was built from.")

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 from itertools import filterfalse
 
-from orchestrator.corpus.text import Case, compose, is_marker
+from orchestrator.corpus.text import Case, is_marker, recase
 
 # A stray `McDONALD` does not make a text one of mixed case.
 _SHARE_IN_ONE_CASE = 0.99
@@ -17,13 +17,15 @@ def case_of(vocabulary: Iterable[str]) -> Case:
     return "lower" if sum(map(str.islower, cased)) > _SHARE_IN_ONE_CASE * len(cased) else "keep"
 
 
-def recased(words: Iterable[str], case: Case, exempt: Container[str] = ()) -> dict[str, list[str]]:
+def recased(
+    words: Iterable[str], case: Case, turkic: bool, exempt: Container[str] = ()
+) -> dict[str, list[str]]:
     """By their form in that case, the words. One that has the form already comes first."""
     forms: dict[str, list[str]] = {}
     for word in words:
-        form = word if case == "keep" else word.upper() if case == "upper" else word.lower()
+        form = recase(word, case, turkic)
         if form == word or word in exempt or is_marker(word):
             forms.setdefault(word, []).insert(0, word)
         else:
-            forms.setdefault(compose(form), []).append(word)
+            forms.setdefault(form, []).append(word)
     return forms

@@ -25,12 +25,20 @@ def read_lines(path: Path, problems: Problems | None = None) -> Iterator[tuple[i
     return filter(itemgetter(1), enumerate(map(str.strip, read_whole_lines(path, problems)), 1))
 
 
-def read_whole_lines(path: Path, problems: Problems | None = None) -> Iterator[str]:
-    """Every line, without its end. Given `problems`, one that is not UTF-8 is noted and does not stop it."""
-    return chain.from_iterable(_read_blocks(path, problems))
+def read_whole_lines(path: Path, problems: Problems | None = None, *, strict: bool = True) -> Iterator[str]:
+    """Every line, without its end. Given `problems`, one that is not UTF-8 is noted and does not stop it.
+
+    Unless `strict`, such a line comes as it is, for the caller to find with `encoding_fault`.
+    """
+    return chain.from_iterable(_read_blocks(path, problems, strict))
 
 
-def _read_blocks(path: Path, problems: Problems | None) -> Iterator[Iterable[str]]:
+def encoding_fault(text: str) -> str | None:
+    undecoded = None if text.isascii() else _UNDECODED_BYTE.search(text)
+    return f"byte 0x{ord(undecoded.group()) - 0xDC00:02x} is not UTF-8" if undecoded else None
+
+
+def _read_blocks(path: Path, problems: Problems | None, strict: bool) -> Iterator[Iterable[str]]:
     """Lines are looked at one by one only in a block that has something odd."""
     number = 0
     try:
@@ -42,7 +50,8 @@ def _read_blocks(path: Path, problems: Problems | None) -> Iterator[Iterable[str
                     or "\0" in block
                     or (not block.isascii() and _ODD.search(block))
                 ):
-                    yield (_checked(path, k, line, problems) for k, line in enumerate(lines, number + 1))
+                    numbered = enumerate(lines, number + 1)
+                    yield (_checked(path, k, line, problems, strict) for k, line in numbered)
                 else:
                     yield lines
                 number += len(lines)
@@ -61,7 +70,7 @@ def _as_text(raw: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, "utf-8", errors="surrogateescape")
 
 
-def _checked(path: Path, number: int, line: str, problems: Problems | None) -> str:
+def _checked(path: Path, number: int, line: str, problems: Problems | None, strict: bool) -> str:
     if "\0" in line:
         raise InputError(path, number, "this is binary data, not text. Save the file as UTF-8 text.")
     if len(line) > MAX_LINE_CHARACTERS:
@@ -70,9 +79,9 @@ def _checked(path: Path, number: int, line: str, problems: Problems | None) -> s
         )
     # A BOM stands in the middle of files that were joined with `cat`.
     line = line.lstrip("\ufeff")
-    if not (undecoded := _UNDECODED_BYTE.search(line)):
+    if not (strict and (fault := encoding_fault(line))):
         return line
-    problem = f"byte 0x{ord(undecoded.group()) - 0xDC00:02x} is not UTF-8. Save the file as UTF-8."
+    problem = f"{fault}. Save the file as UTF-8."
     if problems is None:
         raise InputError(path, number, problem)
     problems.error("encoding", path, number, problem)

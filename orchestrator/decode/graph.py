@@ -10,7 +10,7 @@ import kaldifst
 
 from orchestrator.base.console import warn
 from orchestrator.base.files import atomic_writer
-from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, check_arpa
+from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, ranked_words
 from orchestrator.decode.grammar import grammar_fst
 from orchestrator.decode.symbols import (
     EPSILON,
@@ -31,6 +31,8 @@ HOMOPHONE_TIE_COST = 2e-4
 # OpenFst's default, 1/1024, would round the tie cost away.
 _WEIGHT_QUANTUM = 2**-17
 _BLANK = 1
+# The exact CTC topology has an arc for each pair of units, which is too many for Chinese characters.
+_MOST_EXACT_COLUMNS = 500
 _WORDS_SHOWN = 10
 
 _Homophones = dict[tuple[int, ...], list[int]]
@@ -49,7 +51,7 @@ def build_graph(
 
     A chain model has a `tree`. `lm_forms` says how the model writes each word, if not as the lexicon does.
     """
-    lm_forms = lm_forms or {word: word for word in check_arpa(lm)}
+    lm_forms = lm_forms or {word: word for word in ranked_words(lm)}
     vocabulary = set(lm_forms)
     words = shared_words(lexicon, lm, vocabulary)
     _warn_of_unpronounced(lexicon, lm, vocabulary)
@@ -148,7 +150,8 @@ def _lexicon_fst(
 def _ctc_topology(columns: int, disambiguators: Sequence[int]) -> kaldifst.StdVectorFst:
     """Its state is the label of the last frame: the same label again continues a token and begins none.
 
-    T has an arc for each pair of units, but composition keeps only those that LG can follow.
+    With many units, tokens begin only from the blank's state, which an epsilon arc leads back to (Miao et
+    al., 2015). So a repeated token needs no blank between, and the language model has to judge.
     """
     fst = kaldifst.StdVectorFst()
     states = {label: fst.add_state() for label in range(_BLANK, columns + 1)}
@@ -163,6 +166,9 @@ def _ctc_topology(columns: int, disambiguators: Sequence[int]) -> kaldifst.StdVe
         fst.set_final(state, 0.0)
         for label in sorted({_BLANK, last}):
             fst.add_arc(state, kaldifst.StdArc(label, EPSILON, 0.0, states[label]))
+        if columns > _MOST_EXACT_COLUMNS and last != _BLANK:
+            fst.add_arc(state, kaldifst.StdArc(EPSILON, EPSILON, 0.0, states[_BLANK]))
+            continue
         for unit, arc in beginnings:
             if unit != last:
                 fst.add_arc(state, arc)

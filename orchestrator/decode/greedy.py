@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.base.files import read_record, write_record
+from orchestrator.corpus.text import split_unspaced
 from orchestrator.decode.search import Span, Weights, check_scores
 from orchestrator.units.alphabet import WORD_END
 from orchestrator.units.lexicon import Lexicon
@@ -24,7 +25,8 @@ def write_spellings(lexicon: Lexicon, directory: Path, word_counts: Mapping[str,
         for word in sorted(lexicon.pronunciations, key=lambda word: (-word_counts.get(word, 0), word)):
             for pronunciation in lexicon.pronunciations[word]:
                 words.setdefault(" ".join(pronunciation), word)
-    write_record(directory / _FILE, FORMAT_VERSION, {"units": lexicon.units, "words": words})
+    fields = {"units": lexicon.units, "words": words, "unspaced": lexicon.unspaced}
+    write_record(directory / _FILE, FORMAT_VERSION, fields)
     return [directory / _FILE]
 
 
@@ -34,6 +36,7 @@ class GreedySearcher:
         self._directory = directory
         self._units: list[str] = stored["units"]
         self._words = {tuple(phones.split()): word for phones, word in stored["words"].items()}
+        self._unspaced = bool(stored.get("unspaced"))
         self._longest = max(map(len, self._words), default=0)
 
     def decode(self, log_posteriors: np.ndarray, weights: Sequence[Weights]) -> list[list[str]]:
@@ -49,7 +52,7 @@ class GreedySearcher:
             first, end = end, end + len(list(run))
             if column:
                 units.append(Span(self._units[column - 1], first, end))
-        return self._look_up(units) if self._words else _spell(units)
+        return self._look_up(units) if self._words else _spell(units, self._unspaced)
 
     def _look_up(self, phones: list[Span]) -> list[Span]:
         """The cut into words that leaves the fewest phones over, and then has the fewest words."""
@@ -75,6 +78,13 @@ class GreedySearcher:
         return spans[::-1]
 
 
-def _spell(characters: list[Span]) -> list[Span]:
-    words = (list(run) for is_gap, run in groupby(characters, lambda c: c.text == WORD_END) if not is_gap)
-    return [Span("".join(each.text for each in word), word[0].first, word[-1].end) for word in words]
+def _spell(characters: list[Span], unspaced: bool) -> list[Span]:
+    words = []
+    for is_gap, run in groupby(characters, lambda each: each.text == WORD_END):
+        # A marker is one unit of several letters.
+        letters = [] if is_gap else [each._replace(text=letter) for each in run for letter in each.text]
+        text, start = "".join(each.text for each in letters), 0
+        for word in split_unspaced(text) if unspaced else text.split():
+            words.append(Span(word, letters[start].first, letters[start + len(word) - 1].end))
+            start += len(word)
+    return words

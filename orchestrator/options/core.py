@@ -81,6 +81,9 @@ class SpeechOptions(Section):
     case_sensitive: bool = option(
         False, "input", "Whether the lexicon and the LM must have the transcripts' [case](decoding.md#case)."
     )
+    tokenization: Literal["auto", "literal"] = option(
+        "auto", "input", "`literal` [takes the text as it stands](decoding.md#characters-as-units)."
+    )
     alphabet: UserPath | None = option(
         None, "input", "Characters to use as units. With no lexicon either, those of the training text."
     )

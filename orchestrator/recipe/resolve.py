@@ -14,7 +14,8 @@ from orchestrator.corpus.case import case_of
 from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
-from orchestrator.corpus.text import TextForm, compose
+from orchestrator.corpus.sampling import sample_of
+from orchestrator.corpus.text import TextForm, compose, is_marker
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
@@ -27,6 +28,7 @@ from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_default
 from orchestrator.recipe.template import find
 from orchestrator.registry import OBJECTIVES
 from orchestrator.units.alphabet import MAX_CHARACTERS, Spelling, alphabet_of, read_alphabet
+from orchestrator.units.lexicon import read_lexicon
 
 DEFAULT_RECIPE = "digits"
 DOWNLOADS = Path("downloads")
@@ -181,9 +183,9 @@ def read_inputs(options: Options, problems: Problems | None = None, *, holds_out
         corpus = Corpus(train=[])
         with problems.noting():
             corpus = _recipe_corpus(options)
-        form = TextForm(options.text_case, options.punctuation)
         read = partial(read_set, problems=problems)
         sets = {TRAIN: read(parts_of(options.train)) if options.train else corpus.train}
+        form = _text_form(options, corpus, sets[TRAIN])
         if (dev := read(parts_of(options.dev)) if options.dev else corpus.dev) is not None:
             sets[DEV] = dev
         elif holds_out and not problems.errors:
@@ -200,12 +202,37 @@ def read_inputs(options: Options, problems: Problems | None = None, *, holds_out
         spelling = None
         if not options.ali:
             with problems.noting():
-                spelling = _spelling(options, corpus, sets[TRAIN], vocabularies[TRAIN])
+                held_out = set() if dev is not None else vocabularies.get(DEV, set())
+                spelling = _spelling(options, corpus, form, sets[TRAIN], vocabularies[TRAIN], held_out)
     estimated = options.ali or options.lm_order or options.search == "greedy"
     return Inputs(sets, spelling, None if estimated else options.lm or corpus.lm, vocabularies)
 
 
-def _spelling(options: Options, corpus: Corpus, train: list[Utterance], words: set[str]) -> Spelling | None:
+def _text_form(options: Options, corpus: Corpus, train: list[Utterance]) -> TextForm:
+    sentences = [each.words for each in sample_of(train, 1000)]
+    form = TextForm.of(sentences, options.text_case, options.punctuation)
+    whole = dataclasses.replace(form, unspaced=False)
+    if not form.unspaced or options.ali or options.tokenization == "literal":
+        return whole
+    if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
+        # Isolated words look like short sentences, but the lexicon has them.
+        words = [word for each in sentences for word in whole.words(" ".join(each))]
+        with suppress(InputError):
+            if 2 * sum(map(read_lexicon(lexicon).pronunciations.__contains__, words)) > len(words):
+                return whole
+    return form
+
+
+def _spelling(
+    options: Options,
+    corpus: Corpus,
+    form: TextForm,
+    train: list[Utterance],
+    words: set[str],
+    held_out: set[str],
+) -> Spelling | None:
+    """`words` are those that are trained on."""
+    is_literal = options.tokenization == "literal"
     case = None if options.case_sensitive else case_of(words)
     if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
         return Spelling(
@@ -214,13 +241,16 @@ def _spelling(options: Options, corpus: Corpus, train: list[Utterance], words: s
             unstressed=options.stress_marks == "remove",
             case=case,
             guesses=options.unknown_words == "guess",
+            turkic=form.turkic,
+            unspaced=form.unspaced,
         )
     if options.alphabet:
-        alphabet = alphabet_of(map(compose, read_alphabet(options.alphabet)))
+        markers = () if is_literal else filter(is_marker, alphabet_of(words | held_out))
+        alphabet = alphabet_of([*map(compose, read_alphabet(options.alphabet)), *markers])
     elif not train:
         return None
     else:
-        alphabet = alphabet_of(words)
+        alphabet = sorted(set("".join(words))) if is_literal else alphabet_of(words | held_out)
     source = options.alphabet or train[0].listed_in or "the training text"
     if not alphabet:
         raise InputError(
@@ -229,7 +259,7 @@ def _spelling(options: Options, corpus: Corpus, train: list[Utterance], words: s
     if len(alphabet) > MAX_CHARACTERS:
         problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
         raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
-    return Spelling(alphabet=alphabet, case=case)
+    return Spelling(alphabet=alphabet, case=case, turkic=form.turkic, unspaced=form.unspaced)
 
 
 def data_dir_of(options: Options, name: str) -> Path:

@@ -9,13 +9,12 @@ from orchestrator.corpus.arpa import ranked_words
 from orchestrator.corpus.case import recased
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import collecting
-from orchestrator.corpus.text import Case, compose
+from orchestrator.corpus.text import Case, characters_of, compose, is_marker, needs_no_space
 from orchestrator.errors import InputError
 from orchestrator.units.lexicon import Lexicon, read_lexicon
 
 WORD_END = "<space>"
 """The unit that follows every word."""
-# The CTC topology has arcs for each pair of units.
 MAX_CHARACTERS = 10_000
 _CELL = re.compile(r'(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^,;]+)?)[,;]*')
 
@@ -34,14 +33,17 @@ class Spelling:
     """Whether the words that the lexicon lacks are given pronunciations."""
     guessed: str | None = None
     """The file that has those, once it is written."""
+    turkic: bool = False
+    unspaced: bool = False
+    """As in the transcripts' `TextForm`."""
 
     def lexicon(self, words: Collection[str]) -> Lexicon:
         """One that has as many of `words` as can be had."""
         if not self.path:
-            return spell(words, self.alphabet)
+            return spell(words, self.alphabet, self.unspaced)
         lexicon = self.as_listed()
         if self.case:
-            lexicon = lexicon.matching(self.case, words)
+            lexicon = lexicon.matching(self.case, words, self.turkic)
         if self.guessed:
             rows = (line.split() for _, line in read_lines(Path(self.guessed)))
             lexicon = lexicon.adding({word: tuple(phones) for word, *phones in rows}, words)
@@ -57,7 +59,7 @@ class Spelling:
 
         Each has the model's own forms of it, of which the search uses the first.
         """
-        return recased(ranked_words(lm) if lm else (), self.case or "keep", trained)
+        return recased(ranked_words(lm) if lm else (), self.case or "keep", self.turkic, trained)
 
 
 def read_alphabet(path: Path) -> list[str]:
@@ -69,7 +71,7 @@ def read_alphabet(path: Path) -> list[str]:
             if not line or line.startswith("#"):
                 continue
             character = "#" if line == "\\#" else line if len(line) == 1 else compose(line)
-            if len(character) != 1:
+            if len(character) != 1 and not is_marker(character):
                 advice = "Write one on each line, or # before a comment."
                 problems.error("bad-line", path, number, f"{line[:60]!a} is {len(line)} characters. {advice}")
             characters.add(character)
@@ -86,11 +88,16 @@ def _as_cell(line: str) -> str:
 
 
 def alphabet_of(words: Iterable[str]) -> list[str]:
-    return sorted({character for word in words for character in word})
+    """A marker is one unit."""
+    return sorted({character for word in words for character in characters_of(word)})
 
 
-def spell(words: Iterable[str], alphabet: Sequence[str]) -> Lexicon:
-    """The lexicon of those words that the alphabet can spell."""
-    known = set(alphabet)
-    spellings = {word: [(*word, WORD_END)] for word in sorted(set(words)) if known.issuperset(word)}
-    return Lexicon(spellings, (*alphabet, WORD_END))
+def spell(words: Iterable[str], alphabet: Sequence[str], unspaced: bool = False) -> Lexicon:
+    """The lexicon of those words that the alphabet can spell. A marker that it lacks is spelled out."""
+    known, spellings = set(alphabet), {}
+    # Text without spaces has a closed vocabulary: any character may be said.
+    for word in sorted({*words, *filter(needs_no_space, alphabet if unspaced else ())}):
+        units = [unit for each in characters_of(word) for unit in ([each] if each in known else each)]
+        if known.issuperset(units):
+            spellings[word] = [tuple(units) if unspaced and needs_no_space(word) else (*units, WORD_END)]
+    return Lexicon(spellings, (*alphabet, WORD_END), unspaced)

@@ -1,22 +1,32 @@
-"""Pronunciation dictionaries: Kaldi's `lexicon.txt` and `lexiconp.txt`, and CMU's."""
+"""Pronunciation dictionaries, as Kaldi, CMU, HTK and the Montreal Forced Aligner write them."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from itertools import chain, dropwhile
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
 from pathlib import Path
 
 from orchestrator.corpus.case import recased
-from orchestrator.corpus.lines import read_lines
-from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.text import Case, compose
+from orchestrator.corpus.lines import encoding_fault, read_whole_lines
+from orchestrator.corpus.problems import Problem, Problems
+from orchestrator.corpus.text import Case, compose, is_marker, recase
 from orchestrator.errors import InputError
 
-_COMMENT_MARKS = (";;", "##", "# ")
-_VARIANT_NUMBER = re.compile(r"(?<=.)\(\d+\)$")
+_COMMENT_MARKS = (";;", "##", "# ", "#\t")
+# cmudict's `# remark`, or Kaldi's disambiguation symbol. A word that is spelled out may have a # of its own.
+_REMARK = re.compile(r"^([^#\s]+(?:\s.*?)??)\s+#(?:\s.*|\d*)$")
+# CMU's number of a variant, and HTK's backslash before a quote.
+_WORD_MARKUP = re.compile(r"""(?<=.)\(\d+\)$|^\\(?=['"])""")
+_OUTPUT = re.compile(r"([^\t]+\t\s*|\S+\s+)(\[(?! )[^\t]*?\])(?:\s+|$)(.*)")
+_WIDE_GAP = re.compile(r"\S+[^\S \t][^\t]*$")
 _STRESS_MARK = re.compile(r"(?<=[A-Za-z])[012]$")
 # A whole number is not enough to tell a probability, since phones may be numbered.
-_FRACTION = re.compile(r"\d*[.,]\d+([eE][-+]?\d+)?|\d+[eE]-\d+")
+_FRACTION = re.compile(r"-?(\d*[.,]\d+|\d+\.|\d+(?=[eE][-+]))([eE][-+]?\d+)?")
+# cmudict-0.7b has one line in Latin-1. With many, the file is in another encoding.
+_MOST_UNDECODED = 5
+
+_Entry = tuple[int, str, list[str]]
+"""A line's number, its word and its other columns."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,10 @@ class Lexicon:
     """In the file's order. CTC trains on the first."""
     alphabet: tuple[str, ...] = ()
     """If the words are spelled from one: all its units, used or not."""
+    unspaced: bool = False
+    """Whether it spells text that has no spaces, so that no unit marks the end of a word."""
+    skipped: Sequence[Problem] = field(default=(), compare=False)
+    """The entries of its file that it does not have."""
 
     @property
     def lacks(self) -> str:
@@ -58,7 +72,7 @@ class Lexicon:
         }
         return replace(self, pronunciations=pronunciations)
 
-    def matching(self, case: Case, words: Iterable[str]) -> "Lexicon":
+    def matching(self, case: Case, words: Iterable[str], turkic: bool = False) -> "Lexicon":
         """Its words in `case`, and those of `words` that it has in any case.
 
         An exact match wins. Without one, a word is said in the ways of all its forms.
@@ -70,19 +84,23 @@ class Lexicon:
                 return listed.get(word) or listed[forms[0]]
             return list(dict.fromkeys(chain.from_iterable(map(listed.__getitem__, forms))))
 
-        matched = {word: ways(word, forms) for word, forms in recased(listed, case).items()}
+        matched = {word: ways(word, forms) for word, forms in recased(listed, case, turkic).items()}
         if others := sorted(set(words) - matched.keys()):
-            twins = self.twins(others)
+            twins = self.twins(others, turkic)
             matched |= {word: ways(word, twins[word]) for word in others if twins[word]}
         return replace(self, pronunciations=matched)
 
-    def twins(self, words: Collection[str]) -> dict[str, list[str]]:
+    def twins(self, words: Collection[str], turkic: bool) -> dict[str, list[str]]:
         """For each of `words`, its own that differ from it in case at most."""
-        forms: dict[str, list[str]] = {word.casefold(): [] for word in words}
+
+        def fold(word: str) -> str:
+            return (recase(word, "lower", turkic) if turkic else word).casefold()
+
+        forms: dict[str, list[str]] = {fold(word): [] for word in words}
         for word in self.pronunciations:
-            if (folded := word.casefold()) in forms:
+            if (folded := fold(word)) in forms:
                 forms[folded].append(word)
-        return {word: forms[word.casefold()] for word in words}
+        return {word: forms[fold(word)] for word in words}
 
     def adding(self, entries: Mapping[str, tuple[str, ...]], words: Iterable[str]) -> "Lexicon":
         """With those of `words` that `entries` has."""
@@ -92,39 +110,70 @@ class Lexicon:
 
 def read_lexicon(path: Path) -> Lexicon:
     problems = Problems()
-    entries = [
-        (number, _fields(line))
-        for number, line in read_lines(path, problems)
-        if not f"{line} ".startswith(_COMMENT_MARKS)
-    ]
-    if not entries:
-        raise InputError(path, None, "the lexicon is empty. Write a word and its phones on each line.")
-    second_column = {fields[1] for _, fields in entries if len(fields) > 1}
-    has_probabilities = second_column == {"1"} or any(map(_FRACTION.fullmatch, second_column))
-
+    entries = _read_entries(path, problems)
+    _drop_columns(entries)
     pronunciations: dict[str, list[tuple[str, ...]]] = {}
-    for number, (word, *phones) in entries:
-        if has_probabilities and phones and (phones[0] == "1" or _FRACTION.fullmatch(phones[0])):
-            # Probabilities of silence may follow that of the pronunciation.
-            phones = list(dropwhile(_FRACTION.fullmatch, phones[1:]))
+    for number, word, phones in entries:
         if not phones:
-            problems.error(
-                "bad-line",
-                path,
-                number,
-                f"{word[:60]!r} has no phones. Write them after the word, with spaces between, "
-                "or remove the line.",
-            )
-        variants = pronunciations.setdefault(_VARIANT_NUMBER.sub("", compose(word)), [])
+            advice = "Write them after the word, with spaces between, or remove the line."
+            problems.error("bad-line", path, number, f"{word[:60]!r} has no phones. {advice}")
+        variants = pronunciations.setdefault(_WORD_MARKUP.sub("", compose(word)), [])
         if tuple(phones) not in variants:
             variants.append(tuple(phones))
     problems.raise_errors()
-    return Lexicon(pronunciations)
+    if not entries:
+        line, problem = problems.warnings[0][3:] if problems.warnings else (None, "the lexicon is empty.")
+        raise InputError(path, line, f"{problem} Write a word and its phones on each line.")
+    return Lexicon(pronunciations, skipped=problems.warnings)
 
 
-def _fields(line: str) -> list[str]:
-    fields = line.split()
-    # cmudict ends some entries with `# remark`, but a word that is spelled out may have a # of its own.
-    if "#" in fields and "#" not in fields[0]:
-        return fields[: fields.index("#")]
-    return fields
+def _read_entries(path: Path, problems: Problems) -> list[_Entry]:
+    """Without comments, phrases and HTK's output symbols."""
+    lines = [
+        (number, _REMARK.sub(r"\1", line) if "#" in line else line)
+        for number, line in enumerate(map(str.strip, read_whole_lines(path, strict=False)), 1)
+        if line and not f"{line} ".startswith(_COMMENT_MARKS)
+    ]
+    faults = {number: fault for number, line in lines if (fault := encoding_fault(line))}
+    for number, fault in faults.items():
+        if len(faults) > _MOST_UNDECODED:
+            problems.error("encoding", path, number, f"{fault}. Save the file as UTF-8.")
+        else:
+            problems.warn("skipped-entry", path, number, f"{fault}, so the entry is skipped.")
+    # A no-break or ideographic space is part of a word, unless it is what the file has between its columns.
+    has_wide_gaps = 2 * sum(bool(_WIDE_GAP.match(line)) for _, line in lines) > len(lines)
+    has_outputs = any((found := _OUTPUT.match(line)) and found[3] for _, line in lines if "[" in line)
+    entries = []
+    for number, line in lines:
+        if has_outputs and (found := _OUTPUT.match(line)):
+            if found[2] == "[]" and not found[3]:
+                continue  # HTK's way to say nothing and write nothing
+            line = found[1] + found[3] if found[3] or not is_marker(found[1].strip()) else line
+        word, *phones = line.split()
+        head = word if has_wide_gaps else line.partition("\t" if "\t" in line else " ")[0]
+        if head != word and not all(map(_FRACTION.fullmatch, head.split()[1:])):
+            problem = f"{head[:60]!r} is skipped, since a word holds no spaces."
+            problems.warn("skipped-entry", path, number, problem)
+        elif number not in faults:
+            entries.append((number, word, phones))
+    return entries
+
+
+def _drop_columns(entries: list[_Entry]) -> None:
+    """Leaves only the phones."""
+    if all(phones[:1] == [word] for _, word, phones in entries) and all(each[2][1:] for each in entries):
+        # Kaldi's align_lexicon.txt has each word twice.
+        for _, _, phones in entries:
+            del phones[0]
+    firsts = {phones[0] for _, _, phones in entries if phones}
+    has_probabilities = firsts == {"1"} or any(map(_FRACTION.fullmatch, firsts))
+    if "1" in firsts and not has_probabilities:
+        has_probabilities = not any(phone.isdigit() for _, _, phones in entries for phone in phones[1:])
+    for _, _, phones in entries if has_probabilities else ():
+        if not (phones and (phones[0] in ("0", "1") or _FRACTION.fullmatch(phones[0]))):
+            continue
+        # Three figures for silence may follow. Where they are whole numbers, so may the phones be.
+        fractions = len(list(takewhile(_FRACTION.fullmatch, phones[1:])))
+        numbers = len(list(takewhile(lambda each: each.isdigit() or _FRACTION.fullmatch(each), phones[1:])))
+        has_silence = numbers >= 3 and not all(map(str.isdigit, phones[1:]))
+        del phones[: 1 + max(fractions, 3 * has_silence)]

@@ -1,11 +1,15 @@
 import contextlib
 import gzip
+import subprocess
 
+import kaldifst
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.corpus.arpa import ArpaReader, check_arpa
+from orchestrator.corpus.arpa import ArpaReader, check_arpa, ranked_words
+from orchestrator.corpus.problems import Problems
+from orchestrator.decode.grammar import grammar_fst
 from orchestrator.errors import InputError
 
 MODEL = b"""\\data\\
@@ -60,7 +64,7 @@ def read(path, content):
 )
 def test_variants_read_alike(path, content):
     assert read(path, content) == NGRAMS
-    assert check_arpa(path) == {"<s>", "</s>", "A"}
+    assert ranked_words(path) == ["A", "</s>", "<s>"]
 
 
 @pytest.mark.parametrize(
@@ -72,18 +76,14 @@ def test_variants_read_alike(path, content):
             b"mmap lm http://kheafield.com/code format version 5\n\0",
             "lm: this is a KenLM binary",
         ),
-        (b"ngram 2", b"ngram 3", "lm:3: expected 'ngram 2=COUNT'"),
+        (b"ngram 1=3", b"ngram one", "lm:5: expected 'ngram 1=COUNT'"),
         (b"-0.75 </s>\n", b"", "lm: </s> is not among the 1-grams"),
         (b"-99 <s>", b"-99 <S>", "lm: <s> is not among the 1-grams"),
-        (b"1=3", b"1=4", "lm:10: the header promises 4 1-grams, but 3 end here"),
         (b"2=2", b"2=1", "lm:14: the header promises 1 2-grams, but 2 end here"),
         (b"ngram 2=2\n", b"", "lm:9: expected \\end\\, not \\2-grams:"),
         (b"-0.25", b"-0,25", "lm:8: '-0,25' is not a base-10 logarithm"),
         (b"-0.125", b"nan", "lm:8: 'nan' is not a base-10 logarithm"),
-        (b"-0.25", b"0.25", "lm:8: 0.25 is above 0"),
-        (b"-0.75 </s>", b"-0.75 A", "lm:8: 'A' is listed twice"),
         (b"<s> A", b"<s>", "lm:11: expected a log probability, 2 words"),
-        (b"<s> A", b"<s> B", "lm:11: 'B' is not among the 1-grams"),
     ],
 )
 def test_faults_are_named(path, old, new, message):
@@ -99,18 +99,49 @@ def test_a_cut_at_any_byte_is_named(path, content):
             read(path, content[:length])
 
 
-def test_the_quick_check_stops_after_the_unigrams(path):
-    path.write_bytes(MODEL.replace(b"-0.1 <s> A", b"rubbish"))
-    assert check_arpa(path) == {"<s>", "</s>", "A"}
+def with_unigram(line):
+    return MODEL.replace(b"1=3", b"1=4").replace(b"-0.25", line + b"\n-0.25")
+
+
+ODD_MODELS = {
+    "no-break": (with_unigram("-2 10\u00a0000 -0.1".encode()), "lm:8: '10\\xa0000' is left out"),
+    "wide-space": (with_unigram("-2\t\u3000\t-0.1".encode()), "holds a kind of space"),
+    "at-the-end": (with_unigram("-2 A\u2028".encode()), "holds a kind of space"),
+    "latin-1": (with_unigram(b"-2 caf\xe9"), "byte 0xe9 is not UTF-8"),
+    "twice": (with_unigram(b"-2 A -0.125"), "'A' is listed twice"),
+    "fewer": (MODEL.replace(b"1=3", b"1=4"), "lm:10: the header promises 4 1-grams, but 3 end here"),
+    "positive": (MODEL.replace(b"-0.25", b"0.25"), "lm:8: 0.25 is above 0"),
+    "no-unigram": (MODEL.replace(b"2=2", b"2=3").replace(b"-0.2 A", b"-1 A B\n-0.2 A"), "'B' is not among"),
+    "header": (MODEL.replace(b"ngram 1=3\nngram 2=2", b"ngram 2 = 2\nmade by me\nngram 1=3"), ""),
+    "windows": (MODEL.replace(b"-99", b"-1.#INF"), ""),
+}
+
+
+@pytest.mark.parametrize(("content", "warning"), ODD_MODELS.values(), ids=ODD_MODELS)
+def test_what_is_odd_is_named_and_does_not_stop_the_reading(path, content, warning):
+    path.write_bytes(content)
+    check_arpa(path, problems := Problems())
+    assert sorted(ranked_words(path)) == ["</s>", "<s>", "A"]
+    assert [warning in str(each) for each in problems.warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("name", ODD_MODELS)
+def test_an_odd_model_gives_the_grammar_of_kaldis_arpa2fst(tmp_path, kaldi_env, name):
+    (tmp_path / "lm").write_bytes(ODD_MODELS[name][0])
+    (tmp_path / "words").write_text("<eps> 0\nA 1\n#0 2\n<s> 3\n</s> 4\n")
+    command = ["arpa2fst", "--disambig-symbol=#0", "--read-symbol-table=words", "lm", "G.fst"]
+    subprocess.run(command, cwd=tmp_path, env=kaldi_env, check=True, capture_output=True)
+    theirs = kaldifst.StdVectorFst.read(str(tmp_path / "G.fst"))
+    assert grammar_fst(tmp_path / "lm", {"A": 1}, 2).to_str() == theirs.to_str()
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match="no such file"):
-        check_arpa(tmp_path / "absent")
+        ranked_words(tmp_path / "absent")
 
 
 def test_an4(shared):
-    vocabulary = check_arpa(shared / "corpora/an4/etc/an4.lm")
+    vocabulary = set(ranked_words(shared / "corpora/an4/etc/an4.lm"))
     assert len(vocabulary) == 107
     assert {"O", "OH", "<UNK>"} < vocabulary
 
@@ -118,6 +149,5 @@ def test_an4(shared):
 @given(st.integers(0, len(MODEL)), st.integers(0, 12), st.binary(max_size=4) | st.sampled_from(MODEL.split()))
 def test_any_damage_is_read_or_gives_an_input_error(path, start, length, replacement):
     with contextlib.suppress(InputError):
-        assert all(
-            ngram[1] <= 0.001 for ngram in read(path, MODEL[:start] + replacement + MODEL[start + length :])
-        )
+        ngrams = read(path, MODEL[:start] + replacement + MODEL[start + length :])
+        assert all(-99 <= ngram[1] <= 99 and all(ngram[0]) for ngram in ngrams)

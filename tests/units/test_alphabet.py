@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from orchestrator.units.alphabet import WORD_END, read_alphabet, spell
+from orchestrator.units.alphabet import WORD_END, alphabet_of, read_alphabet, spell
 
 
 def test_deepspeechs_file_is_read(tmp_path):
@@ -24,6 +24,18 @@ def test_the_units_are_the_alphabet_whatever_the_words():
     lexicon = spell(["ab", "ax", "ab"], ["a", "b", "c"])
     assert lexicon.pronunciations == {"ab": [("a", "b", WORD_END)]}
     assert lexicon.units == spell([], ["a", "b", "c"]).units == [WORD_END, "a", "b", "c"]
+
+
+def test_a_marker_is_one_unit_and_is_spelled_only_by_an_alphabet_without_it():
+    alphabet = alphabet_of(["no", "[noise].", "<unk>"])
+    assert alphabet == [".", "<unk>", "[noise]", "n", "o"]
+    assert spell(["[noise].", "[on]"], alphabet).pronunciations == {"[noise].": [("[noise]", ".", WORD_END)]}
+    assert spell(["[o]"], "[]o").pronunciations == {"[o]": [(*"[o]", WORD_END)]}
+
+
+def test_text_without_spaces_has_no_unit_between_characters_and_can_say_each():
+    spelled = spell(["今天", "ok"], "今天ko", unspaced=True).pronunciations
+    assert spelled == {"ok": [(*"ok", WORD_END)], "今": [("今",)], "今天": [("今", "天")], "天": [("天",)]}
 
 
 @given(st.sets(st.characters(categories=["L", "N", "P"], max_codepoint=0x2FF), min_size=1), st.booleans())

@@ -14,7 +14,7 @@ def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("lexicon") / "lexicon.txt"
 
     def read_text(text):
-        path.write_bytes(text.encode())
+        path.write_bytes(text.encode(errors="surrogateescape"))
         return read_lexicon(path)
 
     return read_text
@@ -29,10 +29,19 @@ def read(tmp_path_factory):
         "A 1 EY\nA 1 AH\nTWO 1 T UW\n",
         "A 0.99 0.2 1.05 0.98 EY\nA 0.5 0.1 1.0 1.0 AH\nTWO T UW\n",
         ";;; licence\n## made by hand\n#\n# two words\nA  EY\nA(2)  AH # unstressed\nTWO  T UW\n",
+        "A [A] EY\nA [a b] 0.5 AH\n!ENTER []\nTWO [] 1.0 T UW\n",
+        "A\t[A]\tEY\nA [A]\tAH\nTWO\t\t[2] T UW\n",
+        "A\t1\t0\t1\t1\tEY\nA\t0.5\t0.1\t1\t1.1\tAH\nTWO\tT UW\n",
+        "A\t1\tEY\nA\tAH\nTWO\tT UW\n",
+        "A 1.\tEY\nA -0.7 AH\t# a remark\nTWO 1.0E+00 T UW #1\n",
+        "A A EY\nA A AH\nTWO TWO T UW\n",
+        "A\u3000EY\nA\u00a0AH\nTWO T UW\n",
+        ";;; caf\udce9\nA  EY\nA(1)  AH\nTWO  T UW\n",
     ],
 )
 def test_formats_read_alike(read, text):
     lexicon = read(text)
+    assert not lexicon.skipped
     assert lexicon.pronunciations == EXPECTED
     assert lexicon.units == ["AH", "EY", "T", "UW"]
 
@@ -41,6 +50,8 @@ def test_formats_read_alike(read, text):
     ("text", "pronunciations"),
     [
         ("A 1 2\nB 2 1\n", {"A": [("1", "2")], "B": [("2", "1")]}),
+        ("eux 1.0 2\noeuf 1.0 9 f\n", {"eux": [("2",)], "oeuf": [("9", "f")]}),
+        ("[noise] [NSN]\n\\'EM ['EM] m\n", {"[noise]": [("[NSN]",)], "'EM": [("m",)]}),
         ("A 0.5 1 2\n", {"A": [("1", "2")]}),
         ("C# C #\n#SHARP SH\n(2) T\n", {"C#": [("C", "#")], "#SHARP": [("SH",)], "(2)": [("T",)]}),
     ],
@@ -54,12 +65,38 @@ def test_words_and_phones_that_look_like_markup_are_kept(read, text, pronunciati
     [
         ("A EY\n\nTWO\n", "lexicon.txt:3: 'TWO' has no phones"),
         ("A 1.0 EY\nTWO 0.5\n", "lexicon.txt:2: 'TWO' has no phones"),
+        ("A [A] EY\nTWO [TWO]\n", "lexicon.txt:2: 'TWO' has no phones"),
+        ("CAF\udcc9 K\n" * 6, "lexicon.txt:1: byte 0xc9 is not UTF-8. Save"),
+        ("GO ON\tG\n", "lexicon.txt:1: 'GO ON' is skipped"),
         (";;; nothing\n", "the lexicon is empty"),
     ],
 )
 def test_faults_are_named(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("A TWO\tEY T UW", "'A TWO' is skipped"),
+        ("A TWO\t[A TWO]\t0.5\tEY T UW", "'A TWO' is skipped"),
+        ("10\u00a0000 T EH N", "a word holds no spaces"),
+        ("D\udcc9J\udcc0  D EY2 JH AA1", "byte 0xc9 is not UTF-8"),
+    ],
+)
+def test_an_entry_that_no_transcript_can_use_is_skipped_and_named(read, line, message):
+    lexicon = read(f"A EY\n{line}\nA AH\nTWO T UW\n")
+    (skipped,) = lexicon.skipped
+    assert (lexicon.pronunciations, skipped.line) == (EXPECTED, 2) and message in skipped.message
+
+
+def test_turkish_words_meet_their_capitals(read):
+    lexicon, words = read("I\u015eIK a\n\u0130Y\u0130 b\n"), ["\u0131\u015f\u0131k", "iyi"]
+    assert lexicon.matching("lower", words, turkic=True).pronunciations == dict(
+        zip(words, [[("a",)], [("b",)]], strict=True)
+    )
+    assert lexicon.matching("keep", ["\u0130yi"], turkic=True).pronunciations["\u0130yi"] == [("b",)]
 
 
 def test_an4(shared):
@@ -79,7 +116,7 @@ def test_what_is_written_is_read(read, pronunciations, gap):
     assert read(text).pronunciations == pronunciations
 
 
-@given(st.text("a1.(2)#; \t\n\0", max_size=30))
+@given(st.text("a1.(2)[]#; \t\n\0", max_size=30))
 def test_any_text_gives_a_usable_lexicon_or_an_input_error(read, text):
     try:
         lexicon = read(text)
