@@ -45,7 +45,7 @@ def main(exp: str = "exp/digits") -> Comparison:
             "each file alone": transcribe(exp, *(path for own in files.values() for path in own)),
         }
         for way, found in ways.items():
-            print(f"{way:<20}{format_rate('WER', score(references, found))}")
+            print(f"{way:<20}{format_rate(score(references, found))}")
         speeds, random = [], np.random.default_rng(0)
         for minutes in (6, 60):
             path, said = Path(scratch, "long.wav"), []

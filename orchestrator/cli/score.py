@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import get_args
 
 from orchestrator.cli.flags import is_list
-from orchestrator.corpus.text import Case, Punctuation, TextForm
-from orchestrator.corpus.transcripts import read_hypotheses, read_references, read_speakers
+from orchestrator.corpus.text import Case, Punctuation
+from orchestrator.corpus.transcripts import Format, read_scored, read_speakers
 from orchestrator.errors import InputError
 from orchestrator.scoring.bootstrap import Comparison, compare
 from orchestrator.scoring.scorecard import FORMAT_VERSION, Scorecard
@@ -26,39 +26,44 @@ def main(arguments: list[str]) -> int:
         raise InputError(
             given.ref, None, f"{problem}. Read as `ID WORD WORD ...`, it gave: {error}"
         ) from None
-    comparison = compare(*(list(card.utterances.values()) for card in cards)) if given.hyp2 else None
+    comparison = None
+    if given.hyp2 and cards[0].words.words:
+        comparison = compare(*(list(card.utterances.values()) for card in cards))
     if given.json:
         fields = cards[0].fields()
-        if comparison:
-            verdict = {**asdict(comparison), "is_significant": comparison.is_significant}
+        if given.hyp2:
+            verdict = comparison and {**asdict(comparison), "is_significant": comparison.is_significant}
             fields = {"first": fields, "second": cards[1].fields(), "comparison": verdict}
         print(json.dumps({"format_version": FORMAT_VERSION, **fields}))
-    elif comparison:
+    elif given.hyp2:
         for path, card in zip(paths, cards, strict=True):
             print(f"{path}\n{card.text()}")
-        print(_verdict(comparison, paths))
+        print(_verdict(comparison, paths, cards[0].measure))
     else:
         print(cards[0].text(), end="")
     return 0
 
 
 def _score(given: argparse.Namespace, paths: list[Path]) -> list[Scorecard]:
-    form = TextForm(given.text_case, given.punctuation)
-    references = read_references(given.ref, form)
+    # A corpus's list must not pass for lines with no ids.
+    form = given.format or ("text" if is_list(given.ref) else None)
+    references, *systems = read_scored([given.ref, *paths], form, given.text_case, given.punctuation)
     speakers = read_speakers(given.utt2spk, references) if given.utt2spk else {}
-    return [
-        Scorecard(references, read_hypotheses(path, references, form), speakers, given.worst)
-        for path in paths
-    ]
+    return [Scorecard(references, hypotheses, speakers, given.worst) for hypotheses in systems]
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        "korch score", description="Score hypotheses. Each file has an id and its words on every line."
+        "korch score", description="Score hypotheses. Each file has an utterance on every line."
     )
     parser.add_argument("ref", type=Path, help="the references")
     parser.add_argument("hyp", type=Path, help="the hypotheses")
     parser.add_argument("hyp2", type=Path, nargs="?", help="another system's, to test against the first")
+    parser.add_argument(
+        "--format",
+        choices=get_args(Format),
+        help="Kaldi's `ID WORD ...`, sclite's `WORD ... (ID)`, or no ids; by default, the content tells",
+    )
     parser.add_argument("--utt2spk", type=Path, metavar="FILE", help="also give each speaker's WER")
     parser.add_argument("--worst", type=int, default=0, metavar="N", help="align the N worst utterances")
     for flag, choices in (("--text-case", Case), ("--punctuation", Punctuation)):
@@ -70,10 +75,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return given
 
 
-def _verdict(comparison: Comparison, paths: list[Path]) -> str:
+def _verdict(comparison: Comparison | None, paths: list[Path], measure: str) -> str:
+    if not comparison:
+        return "With no reference words, the two are not compared."
     low, high = comparison.interval
     winner = f"{paths[high < 0]} is better." if comparison.is_significant else "The gap may be chance."
     return (
-        f"95% interval of the second WER less the first: {low:+.2f} to {high:+.2f}\n"
+        f"95% interval of the second {measure} less the first: {low:+.2f} to {high:+.2f}\n"
         f"The second has fewer errors in {comparison.second_is_better:.1%} of the draws. {winner}"
     )

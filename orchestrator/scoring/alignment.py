@@ -1,17 +1,18 @@
 """Word errors as Kaldi's `compute-wer` counts them. Every figure for words comes from one alignment."""
 
 import math
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import kaldialign
 import numpy as np
 
+from orchestrator.corpus.text import characters_of, compose, is_in_characters
 from orchestrator.errors import KorchError
 
 Transcripts = Mapping[str, Sequence[str]]
+Measure = Literal["WER", "CER"]
 
 # An alignment takes four bytes for each pair of a reference word and a hypothesis word.
 MAX_WORDS = 15_000
@@ -41,6 +42,8 @@ class ErrorCounts:
     substitutions: int
     sentences: int
     wrong_sentences: int
+    measure: Measure = "WER"
+    """With CER, each character counts as a word."""
 
     @property
     def errors(self) -> int:
@@ -62,11 +65,7 @@ class ErrorCounts:
 
 def align(references: Transcripts, hypotheses: Transcripts) -> dict[str, list[Edit]]:
     """Every reference needs a hypothesis, which may be empty. Other hypotheses are ignored."""
-    if missing := [utterance for utterance in references if utterance not in hypotheses]:
-        raise KorchError(
-            f"there is no hypothesis for {len(missing):,} of {len(references):,} utterances, first "
-            f"{missing[0]!r}. Decode them too; an id with no words after it is an empty hypothesis."
-        )
+    _require_hypotheses(references, hypotheses)
     alignments = {}
     for utterance, words in references.items():
         if (length := max(len(words), len(hypotheses[utterance]))) > MAX_WORDS:
@@ -76,6 +75,14 @@ def align(references: Transcripts, hypotheses: Transcripts) -> dict[str, list[Ed
             )
         alignments[utterance] = [Edit(*pair) for pair in kaldialign.align(words, hypotheses[utterance], GAP)]
     return alignments
+
+
+def _require_hypotheses(references: Transcripts, hypotheses: Transcripts) -> None:
+    if missing := [utterance for utterance in references if utterance not in hypotheses]:
+        raise KorchError(
+            f"there is no hypothesis for {len(missing):,} of {len(references):,} utterances, first "
+            f"{missing[0]!r}. Decode them too; an id with no words after it is an empty hypothesis."
+        )
 
 
 def count(alignments: Iterable[Sequence[Edit]]) -> ErrorCounts:
@@ -91,28 +98,39 @@ def count(alignments: Iterable[Sequence[Edit]]) -> ErrorCounts:
     )
 
 
-def score(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
-    return count(align(references, hypotheses).values())
-
-
-def count_characters(alignments: Iterable[Sequence[Edit]]) -> ErrorCounts:
-    """Each character counts as a word. As in Kaldi's CER, spaces are left out."""
-    edits = [
-        kaldialign.edit_distance(
-            _letters(edit.reference for edit in words), _letters(edit.hypothesis for edit in words)
-        )
-        for words in alignments
-    ]
-    characters, insertions, deletions, substitutions = (
-        sum(edit[name] for edit in edits) for name in ("ref_len", "ins", "del", "sub")
+def total(parts: Iterable[ErrorCounts], measure: Measure) -> ErrorCounts:
+    names = "words", "insertions", "deletions", "substitutions", "sentences", "wrong_sentences"
+    counts = list(parts)
+    return ErrorCounts(
+        **{name: sum(getattr(each, name) for each in counts) for name in names}, measure=measure
     )
-    wrong = sum(edit["total"] > 0 for edit in edits)
-    return ErrorCounts(characters, insertions, deletions, substitutions, len(edits), wrong)
 
 
-def format_rate(name: str, counts: ErrorCounts) -> str:
+def measure_of(references: Transcripts) -> Measure:
+    """The figure that a set is judged by."""
+    return "CER" if is_in_characters(list(references.values())) else "WER"
+
+
+def score(references: Transcripts, hypotheses: Transcripts) -> ErrorCounts:
+    """By the measure that suits the references."""
+    if measure_of(references) == "WER":
+        return count(align(references, hypotheses).values())
+    _require_hypotheses(references, hypotheses)
+    return total((count_characters(words, hypotheses[key]) for key, words in references.items()), "CER")
+
+
+def count_characters(reference: Sequence[str], hypothesis: Sequence[str]) -> ErrorCounts:
+    """Of one utterance. As in Kaldi's CER, spaces are left out and a marker is one character."""
+    edits = kaldialign.edit_distance(_characters(reference), _characters(hypothesis))
+    characters, insertions, deletions, substitutions = (
+        edits[each] for each in ("ref_len", "ins", "del", "sub")
+    )
+    return ErrorCounts(characters, insertions, deletions, substitutions, 1, int(edits["total"] > 0), "CER")
+
+
+def format_rate(counts: ErrorCounts) -> str:
     return (
-        f"%{name} {_as_kaldi_rounds(counts.wer)} [ {counts.errors} / {counts.words}, "
+        f"%{counts.measure} {_as_kaldi_rounds(counts.wer)} [ {counts.errors} / {counts.words}, "
         f"{counts.insertions} ins, {counts.deletions} del, {counts.substitutions} sub ]"
     )
 
@@ -120,7 +138,7 @@ def format_rate(name: str, counts: ErrorCounts) -> str:
 def format_wer(counts: ErrorCounts) -> str:
     """The three lines that `compute-wer` prints, each with its newline."""
     return (
-        f"{format_rate('WER', counts)}\n"
+        f"{format_rate(counts)}\n"
         f"%SER {_as_kaldi_rounds(counts.ser)} [ {counts.wrong_sentences} / {counts.sentences} ]\n"
         f"Scored {counts.sentences} sentences, 0 not present in hyp.\n"
     )
@@ -132,9 +150,9 @@ def percent(part: int, whole: int) -> float:
     return 100 * part / whole
 
 
-def _letters(words: Iterable[str]) -> str:
+def _characters(words: Iterable[str]) -> list[str]:
     """A letter with its accent is one character, however it was stored."""
-    return unicodedata.normalize("NFC", "".join(words))
+    return [character for word in words for character in characters_of(compose(word))]
 
 
 def _as_kaldi_rounds(rate: float) -> str:

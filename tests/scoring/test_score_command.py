@@ -79,6 +79,66 @@ def test_json_has_no_infinity(run):
     assert fields["worst"][0]["alignment"] == [["", "oh"]]
 
 
+def test_no_reference_words_means_no_interval(run):
+    files = {"ref": "u1\nu2\n", "hyp": "u1 a\nu2 x y\n"}
+    assert run(**files).out.endswith("There are no reference words, so there is no interval.\n")
+    fields = json.loads(run("--json", **files, other="u1\nu2\n").out)
+    assert fields["first"]["interval"] is fields["comparison"] is None
+
+
+def test_a_marker_is_one_character(run):
+    assert "%CER 28.57 [ 2 / 7," in run(ref="u1 yes [noise] go <unk>\n", hyp="u1 yes go\n").out
+
+
+def test_turkish_needs_no_flag_of_its_own(run):
+    shown = run("--text-case", "lower", ref="u1 KIZ\n", hyp="u1 k\u0131z\n")
+    assert shown.out.startswith("%WER 0.00")
+
+
+@pytest.mark.parametrize("ref", ["我用ok打电话。", "我 用 ok 打 电 话", "我用、ok、打、电话"])
+def test_text_without_spaces_is_judged_by_its_characters(run, ref):
+    flags = "--punctuation", "remove", "--utt2spk", "utt2spk"
+    files = {"ref": f"u1 {ref}\n", "hyp": "u1 我 用on 打电\n", "utt2spk": "u1 ann\n"}
+    rate = "%CER 28.57 [ 2 / 7, 0 ins, 1 del, 1 sub ]"
+    lines = run(*flags, **files).out.splitlines()
+    assert (lines[0], lines[-1]) == (rate, f"ann  {rate}")
+    assert lines[3:5] == [
+        "%WER 33.33 [ 2 / 6, 0 ins, 1 del, 1 sub ]",
+        "95% interval of the CER: 28.57 to 28.57",
+    ]
+    assert json.loads(run(*flags, "--json", **files).out)["measure"] == "CER"
+
+
+def test_chinese_that_is_cut_into_words_keeps_its_wer(run):
+    assert run(ref="u1 今天 天气 很 好\n", hyp="u1 今天 天 很 好\n").out.startswith("%WER 25.00")
+
+
+@pytest.mark.parametrize(
+    ("ref", "hyp"),
+    [
+        ("yes go (s1-u1)\nno stop now (s1-u2)\n", "no stop now (s1-u2)\nyes no (s1-u1)\n"),
+        (";; by hand\n<s> yes go </s> (a1)\n<s> no stop now </s> (a2)\n", "a1 yes no\na2 no stop now\n"),
+        ("u1 yes go\nu2 no stop now\n", "yes no (u1 -2041)\nno stop now (u2 -3012)\n"),
+        ("u1 yes (sighs)\nu2 no stop (laughs)\n", "u1 no (sighs)\nu2 no stop (laughs)\n"),
+        ("yes go\nyes stop now\n\n", "yes no\nyes stop now"),
+        ("yes go\nno stop now\n", "no go\nno stop now\n"),
+        ("yes\nno stop now go\n", "\nno stop now go\n"),
+        ("ann yes go\nbo no stop now\n", "bo no stop now\nann yes no\n"),
+    ],
+    ids=["trn", "sphinx-ref", "sphinx-hyp", "remarks", "repeats", "unmatched", "blank", "reordered"],
+)
+def test_each_format_is_told_by_its_content(run, ref, hyp):
+    assert run(ref=ref, hyp=hyp).out.startswith("%WER 20.00 [ 1 / 5,")
+
+
+def test_first_words_that_may_be_ids_are_not_guessed_at(run):
+    files = {"ref": "the cat sat\na dog ran\n", "hyp": "the cat sit\na dog ran\n"}
+    with pytest.raises(KorchError, match=r"'the', 'a', which may be ids or words.*--format lines"):
+        run(**files)
+    assert run("--format", "lines", **files).out.startswith("%WER 16.67 [ 1 / 6,")
+    assert run("--format", "text", **files).out.startswith("%WER 25.00 [ 1 / 4,")
+
+
 def test_an_accented_letter_is_one_character(run):
     assert "%CER 25.00 [ 1 / 4," in run(ref="u cafe\u0301\n", hyp="u cafe\n").out
 
@@ -93,6 +153,9 @@ def test_files_from_windows_score_alike(run):
     [
         ({"ref": "u a\nv b\n", "hyp": "u a\n"}, "ref:2: v is not in hyp. .* an id alone is an empty"),
         ({"ref": "u a\n", "hyp": "u a\nu b\n"}, "hyp:2: the id u is also on line 1"),
+        ({"ref": "a (u1)\nb (u2)\nc\n", "hyp": "a (u1)\n"}, "ref:3: a line of sclite's trn format ends"),
+        ({"ref": "{ a / b } (u1)\n", "hyp": "a (u1)\n"}, "ref:1: .* sclite's choice"),
+        ({"ref": "go on\ngo\n", "hyp": "go on\n"}, "hyp: it has 1 line.*, and ref has 2"),
         ({"ref": "\n", "hyp": "u a\n"}, "ref: it is empty"),
         ({"ref": "u a\n", "hyp": b"u caf\xe9\n"}, "hyp:1: byte 0xe9 is not UTF-8"),
         ({"ref": "u a\n", "hyp": "u a\n", "utt2spk": "v s\n"}, "ref:1: u is not in utt2spk"),
