@@ -78,7 +78,7 @@ def main(arguments: list[str]) -> int:
 
 def _read_options(words: list[str]) -> tuple[dict[str, Any], dict[str, Path]]:
     """Also the file of those that come from one."""
-    from orchestrator.workflow.command_line import as_in_a_run
+    from orchestrator.recipe.command_line import as_in_a_run
 
     flags, others = parse_flags(words)
     file = flags.pop("configfile", None)

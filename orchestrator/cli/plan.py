@@ -47,8 +47,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _read_snakemake_line(words: list[str]) -> tuple["ResolvedOptions", Machine, _Command]:
+    from orchestrator.recipe.command_line import as_in_a_run
     from orchestrator.recipe.resolve import resolve_options
-    from orchestrator.workflow.command_line import as_in_a_run
 
     flags, pairs = parse_flags([word for word in words if word != "--config"])
     machine, file = Machine.take_from(flags), flags.pop("configfile", None)

@@ -26,16 +26,16 @@ from orchestrator.experiment.stamps import Stamps
 from orchestrator.monitor.publisher import Publisher
 from orchestrator.monitor.run_state import CARRY_ON, record_ending
 from orchestrator.options import STAGES, Stage
+from orchestrator.recipe.command_line import check_arguments, check_typed, experiment_of, files_of_options
 from orchestrator.recipe.resolve import needs_download, resolve_options
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.stages.lending import locate
 from orchestrator.stages.position import position
+from orchestrator.stages.queueing import Queueing
 from orchestrator.stages.run_plan import RunPlan, plan_steps, read_failures
 from orchestrator.stages.step import Outline, Step
 from orchestrator.staleness.run import Run, steps_through
-from orchestrator.workflow.command_line import check_arguments, check_typed, experiment_of, files_of_options
 from orchestrator.workflow.executor import ExecutorSettings
-from orchestrator.workflow.queueing import Queueing
 from orchestrator.workflow.quiet import quieten
 
 _MOST_WORKERS = 4096

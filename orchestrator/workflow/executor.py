@@ -17,7 +17,7 @@ from snakemake_interface_executor_plugins.settings import CommonSettings, Execut
 from orchestrator.errors import KorchError, explain
 
 if TYPE_CHECKING:
-    from orchestrator.workflow.queueing import Queueing
+    from orchestrator.stages.queueing import Queueing
 
 # Between looks at the jobs' logs. The scheduler is asked far less often.
 _LOOK_SECONDS = 0.25

@@ -2,8 +2,8 @@ import pytest
 from snakemake.cli import parse_config
 
 from orchestrator.errors import KorchError
+from orchestrator.recipe.command_line import check_typed
 from orchestrator.recipe.resolve import resolve_options
-from orchestrator.workflow.command_line import check_typed
 
 
 def check(*words):
