@@ -10,9 +10,10 @@ from itertools import islice
 from orchestrator.base.wording import counted
 from orchestrator.check.places import SoundPlaces, place_of
 from orchestrator.check.words import fate_in
-from orchestrator.corpus.audio import AudioReader, Header, channel_fault, segment_fault
+from orchestrator.corpus.audio import AudioReader, channel_fault, segment_fault
+from orchestrator.corpus.container import Header
 from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.sources import is_pipe
+from orchestrator.corpus.sources import SLOW_SUFFIXES, is_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.labels import Speller
 from orchestrator.errors import InputError
@@ -69,7 +70,8 @@ def _read_headers(
     costly: dict[str, Utterance] = {}
     for each in utterances:
         if source := each.features or each.audio:
-            (costly if each.features or is_pipe(source) else files).setdefault(source, each)
+            is_costly = each.features or is_pipe(source) or source.endswith(SLOW_SUFFIXES)
+            (costly if is_costly else files).setdefault(source, each)
     stride = -(-len(costly) // most_costly) if most_costly and costly else 1
     read = partial(_read_header, config)
 

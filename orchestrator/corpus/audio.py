@@ -1,24 +1,36 @@
-"""Audio from files and pipes, in any format that libsndfile reads."""
+"""Audio from files and pipes, by libsndfile where it reads all of it, and else by FFmpeg."""
 
 import io
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median_high
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from orchestrator.corpus.container import Container, inspect_container
+from orchestrator.corpus.container import (
+    CUT,
+    MP3_SLACK_SAMPLES,
+    AudioError,
+    Header,
+    Window,
+    archive_entry,
+    find_parts,
+)
 from orchestrator.corpus.sampling import sample_of, sampled_sum
-from orchestrator.corpus.sources import PipeError, audio_files, is_pipe, run_pipe
+from orchestrator.corpus.sources import PipeError, audio_files, in_archive, is_pipe, run_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError, KorchError
+
+if TYPE_CHECKING:
+    from orchestrator.corpus.ffmpeg import Decoded
 
 # As Kaldi's extract-segments allows.
 MAX_OVERSHOOT_SECONDS = 0.5
@@ -27,14 +39,11 @@ _FULL_SCALE = 32768
 # Filters can take samples past full scale, but not this far.
 _MOST_OVERDRIVE = 8
 _UNKNOWN_FRAMES = 2**63 - 1
-# Encoders differ by a frame or two in the length that they state.
-_MP3_SLACK_SAMPLES = 2 * 1152
 _GUESSED_BYTES_PER_SECOND = 16_000
 _GUESSED_SECONDS = 10.0
 _RATES_SAMPLED = 7
 _NARROW_BAND, _WIDE_BAND = 8000, 16000
 _EMPTY = "the audio is empty. Replace it, or remove the utterance."
-_CUT = "the audio is cut short. Copy the file again."
 
 
 class Audio(NamedTuple):
@@ -50,31 +59,101 @@ class Audio(NamedTuple):
         return samples
 
 
-class Header(NamedTuple):
-    seconds: float
-    rate: int
-    channels: int
+class _Plain(soundfile.SoundFile):  # type: ignore[misc]
+    """A file that libsndfile reads whole, and can seek in."""
 
+    _place = 0
 
-class _AudioError(Exception):
-    """The cause and the fix, still without the place."""
-
-
-class _Sound(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
         """Otherwise soundfile seeks after each read, which makes the MP3 decoder print false errors."""
         return False
 
+    def excerpt(self, first: int, count: int | None) -> NDArray[np.float32]:
+        """[samples, channels]. Fewer than `count` at the end."""
+        left = max(self.frames - first, 0)
+        count = left if count is None else min(count, left)
+        if count and first != self._place:
+            self.seek(first)
+        channels: NDArray[np.float32] = self.read(count, "float32", always_2d=True)
+        self._place = first + len(channels)
+        if (missing := count - len(channels)) and (self.format != "MP3" or missing > MP3_SLACK_SAMPLES):
+            raise AudioError(CUT)
+        return channels
 
-class _Opened(NamedTuple):
-    sound: soundfile.SoundFile
-    container: Container
 
-    def check_whole(self, missing_samples: int) -> None:
-        if self.sound.format == "MP3":
-            missing_samples = missing_samples - _MP3_SLACK_SAMPLES if self.container.has_mp3_length else 0
-        if missing_samples > 0:
-            raise _AudioError(_CUT)
+class _Source:
+    """A file, an entry of an archive, or what a pipe gives."""
+
+    def __init__(self, audio: str, *, piped: bool, thorough: bool = True) -> None:
+        self.audio = audio
+        self._decoded: Decoded | None = None
+        self._path, offset = (audio, None) if piped else in_archive(audio)
+        self._opener: Callable[[], BinaryIO] = (
+            partial(io.BytesIO, run_pipe(audio)) if piped else partial(_open_file, self._path)
+        )
+        with self._opener() as stream:
+            size = stream.seek(0, os.SEEK_END)
+            start, end = (0, size) if offset is None else archive_entry(stream, offset)
+            if end > size:
+                raise AudioError(CUT)
+            self._parts = find_parts(stream, start, end, thorough=thorough)
+        # A program that ended well has written all it had, whatever length it first announced.
+        if not piped and any(part.is_cut for part in self._parts):
+            raise AudioError(CUT)
+        if not self._parts:
+            raise AudioError(_EMPTY)
+        self._is_file = not piped and offset is None
+
+    def header(self) -> Header:
+        if len(self._parts) == 1 and (header := self._parts[0].header):
+            return header
+        with self.open() as sound:
+            if not sound.frames:
+                raise AudioError(_EMPTY)
+            if isinstance(sound, _Plain) and self._parts[0].format == "FLAC":
+                sound.excerpt(sound.frames - 1, 1)
+            return Header(sound.frames / sound.samplerate, sound.samplerate, sound.channels)
+
+    @contextmanager
+    def open(self) -> Iterator["_Plain | Decoded"]:
+        if len(self._parts) == 1 and self._parts[0].is_plain and not self._decoded:
+            with ExitStack() as stack:
+                # Given a path, libsndfile reads the file itself, without a call into Python for each block.
+                source = (
+                    os.fsencode(self._path)
+                    if self._is_file
+                    else Window(stack.enter_context(self._opener()), self._parts[0])
+                )
+                try:
+                    sound = stack.enter_context(_Plain(source))
+                except soundfile.LibsndfileError:
+                    sound = None
+                if sound is not None and self._is_read_whole(sound):
+                    yield sound
+                    return
+        # Imported late, since it loads FFmpeg.
+        from orchestrator.corpus.ffmpeg import Decoded
+
+        self._decoded = self._decoded or Decoded(self._opener, self._parts)
+        yield self._decoded
+
+    def _is_read_whole(self, sound: _Plain) -> bool:
+        is_guess = self._parts[0].format != "MP3" and sound.subtype.startswith("MPEG")
+        return 0 < sound.frames < _UNKNOWN_FRAMES and not is_guess
+
+
+def _open_file(path: str) -> BinaryIO:
+    # soundfile takes this suffix at its word, and asks for the rate.
+    if path.lower().endswith(".raw"):
+        raise AudioError(
+            "raw audio does not tell its rate or encoding. Convert it to WAV, as a pipe in wav.scp such as "
+            "`sox -t raw -r 16000 -e signed -b 16 -c 1 FILE -t wav - |` does."
+        )
+    stream = open(path, "rb")  # noqa: SIM115
+    if not stream.seekable():
+        stream.close()
+        raise AudioError("the audio is a stream. Save it to a file.")
+    return stream
 
 
 @contextmanager
@@ -82,13 +161,10 @@ def _naming(audio: str | Path, subject: str) -> Iterator[None]:
     try:
         yield
     except soundfile.LibsndfileError as error:
-        problem = (
-            f"cannot decode the audio ({error.error_string.rstrip('.')}). "
-            "Copy it again, or convert it to WAV, FLAC, Ogg or MP3."
-        )
+        problem = f"the audio is cut short or damaged ({error.error_string.rstrip('.')}). Copy it again."
     except OSError as error:
         problem = f"cannot read the audio: {error.strerror}."
-    except (_AudioError, PipeError) as error:
+    except (AudioError, PipeError) as error:
         problem = str(error)
     else:
         return
@@ -96,26 +172,31 @@ def _naming(audio: str | Path, subject: str) -> Iterator[None]:
 
 
 class AudioReader:
-    """Keeps the output of the last pipe, so that the segments of a recording run its command once."""
+    """Keeps the last recording, so that its segments run its pipe once, and decode it once."""
 
     def __init__(self, channel: int | None = None) -> None:
         """Without a `channel`, or with Kaldi's -1, the channels are averaged."""
         self._channel = None if channel == -1 else channel
-        self._last_pipe = ("", b"")
+        self._last: _Source | None = None
 
     def read(self, utterance: Utterance) -> Audio:
-        if utterance.audio is None:
+        if (audio := utterance.audio) is None:
             raise InputError(utterance.id, None, "the utterance has no audio. Add it to wav.scp.")
-        with (
-            _naming(utterance.audio, f"utterance {utterance.id}: "),
-            self._open(utterance.audio, piped=is_pipe(utterance.audio)) as opened,
-        ):
-            channels, missing = _read_segment(opened.sound, utterance.segment)
-            opened.check_whole(missing)
-            return Audio(self._mono(channels, utterance.channel), opened.sound.samplerate)
+        with _naming(audio, f"utterance {utterance.id}: "):
+            if not self._last or self._last.audio != audio:
+                self._last = _Source(audio, piped=is_pipe(audio))
+            with self._last.open() as sound:
+                rate, (start, end) = sound.samplerate, utterance.segment or (0, -1)
+                first = round(start * rate)
+                channels = sound.excerpt(first, count := None if end == -1 else round(end * rate) - first)
+                # The length may take a pass over the file, so it is asked for only at the end.
+                reaches_end = utterance.segment and len(channels) < (count or 1)
+                if reaches_end and (fault := segment_fault((start, end), sound.frames / rate)):
+                    raise AudioError(fault)
+            return Audio(self._mono(channels, utterance.channel), rate)
 
     def probe(self, audio: str) -> Header:
-        """Decodes no more than it takes to tell a cut file."""
+        """Decodes no more than it takes to know the length and to tell a cut file."""
         return self._probe(audio, piped=is_pipe(audio))
 
     def probe_file(self, path: str | Path) -> Header:
@@ -123,56 +204,28 @@ class AudioReader:
         return self._probe(str(path), piped=False)
 
     def _probe(self, audio: str, *, piped: bool) -> Header:
-        with _naming(audio, ""), self._open(audio, piped=piped) as opened:
-            sound = opened.sound
-            if not sound.frames:
-                raise _AudioError(_EMPTY)
-            if sound.format == "FLAC":
-                opened.check_whole(0 if _has_last_sample(sound) else 1)
-            elif opened.container.lacks_mp3_bytes:
-                opened.check_whole(sound.frames - len(sound.read(sound.frames, "int16")))
-            return Header(sound.frames / sound.samplerate, sound.samplerate, sound.channels)
+        with _naming(audio, ""):
+            try:
+                return _Source(audio, piped=piped, thorough=False).header()
+            except soundfile.LibsndfileError:
+                # Seeking in FLAC may fail at a joint too.
+                return _Source(audio, piped=piped).header()
 
     def blocks(self, path: Path, seconds: float) -> Iterator[Audio]:
         """A file of any length, so much at a time."""
-        with _naming(path, ""), self._open(str(path), piped=False) as opened:
-            sound, missing = opened.sound, opened.sound.frames
-            while len(channels := sound.read(round(seconds * sound.samplerate), "float32", always_2d=True)):
-                missing -= len(channels)
+        with _naming(path, ""), _Source(str(path), piped=False).open() as sound:
+            first, size = 0, round(seconds * sound.samplerate)
+            while len(channels := sound.excerpt(first, size)):
+                first += len(channels)
                 yield Audio(self._mono(channels), sound.samplerate)
-            opened.check_whole(missing)
-
-    @contextmanager
-    def _open(self, audio: str, *, piped: bool) -> Iterator[_Opened]:
-        if piped and self._last_pipe[0] != audio:
-            self._last_pipe = (audio, run_pipe(audio))
-        with io.BytesIO(self._last_pipe[1]) if piped else open(audio, "rb") as stream:
-            if not stream.seekable():
-                raise _AudioError("the audio is a stream. Save it to a file.")
-            if stream.seek(0, os.SEEK_END) == 0:
-                raise _AudioError(_EMPTY)
-            # soundfile takes this suffix at its word, and asks for the rate.
-            if not piped and audio.lower().endswith(".raw"):
-                raise _AudioError("raw audio does not tell its rate or encoding. Convert it to WAV.")
-            container = inspect_container(stream)
-            # A program that ended well has written all it had, whatever length it first announced.
-            if container.is_cut and not piped:
-                raise _AudioError(_CUT)
-            stream.seek(0)
-            # Given a path, libsndfile reads the file itself, without a call into Python for each block.
-            source = container.repaired or (stream if piped else os.fsencode(audio))
-            with _Sound(source) as sound:
-                if sound.frames == _UNKNOWN_FRAMES:
-                    raise _AudioError("the audio is cut short, or does not give its length. Encode it again.")
-                yield _Opened(sound, container)
 
     def _mono(self, channels: NDArray[np.float32], own: int | None = None) -> NDArray[np.float32]:
         channel = self._channel if own is None else own
         if fault := channel_fault(channel, channels.shape[1]):
-            raise _AudioError(fault)
+            raise AudioError(fault)
         samples = channels.mean(axis=1) if channel is None else channels[:, channel]
         if not np.isfinite(samples).all():
-            raise _AudioError("the audio holds NaN or infinity. Replace it, or remove the utterance.")
+            raise AudioError("the audio holds NaN or infinity. Replace it, or remove the utterance.")
         return np.multiply(samples, _FULL_SCALE, dtype=np.float32)
 
 
@@ -197,12 +250,14 @@ def blocks_of_samples(samples: NDArray[Any], rate: float, seconds: float) -> Ite
 
 def suitable_rate(utterances: Sequence[Utterance]) -> float:
     """The median rate of a few recordings, within the range that speech needs."""
-    reader, rates = AudioReader(), []
+    rates = []
     sample = sample_of(utterances, _RATES_SAMPLED)
     for audio in {each.audio for each in sample if each.audio and not each.features}:
         # The check of the audio reports a file that cannot be read.
-        with suppress(InputError):
-            rates.append(reader.probe(audio).rate)
+        with suppress(InputError), _naming(audio, ""):
+            source = _Source(audio, piped=is_pipe(audio), thorough=False)
+            with source.open() as sound:
+                rates.append(sound.samplerate)
     return float(np.clip(median_high(rates or [_WIDE_BAND]), _NARROW_BAND, _WIDE_BAND))
 
 
@@ -216,9 +271,10 @@ def estimate_seconds(utterance: Utterance) -> float:
     if end != -1:
         return end - start
     guess = 0.0
-    for path in audio_files(utterance.audio) if utterance.audio else []:
+    audio = utterance.audio or ""
+    for path in audio_files(audio) if audio else []:
         with suppress(InputError):
-            return max(AudioReader().probe_file(path).seconds - start, 0.0)
+            return max(AudioReader().probe_file(path if is_pipe(audio) else audio).seconds - start, 0.0)
         if path.exists():
             # The last file in a pipe is the likeliest to be the audio, and not the program.
             guess = path.stat().st_size / _GUESSED_BYTES_PER_SECOND
@@ -242,28 +298,3 @@ def channel_fault(channel: int | None, channels: int) -> str | None:
         f"the audio has no channel {channel}, counting from 0. "
         "Change the utterance's channel, or --channel in the feature config."
     )
-
-
-def _has_last_sample(sound: soundfile.SoundFile) -> bool:
-    try:
-        sound.seek(sound.frames - 1)
-        return len(sound.read(1)) == 1
-    except soundfile.LibsndfileError:
-        return False
-
-
-def _read_segment(
-    sound: soundfile.SoundFile, segment: tuple[float, float] | None
-) -> tuple[NDArray[np.float32], int]:
-    """[samples, channels], and how many samples fewer that is than the header promised."""
-    first, last = 0, sound.frames
-    if segment:
-        start, end = segment
-        if fault := segment_fault(segment, sound.frames / sound.samplerate):
-            raise _AudioError(fault)
-        first = round(start * sound.samplerate)
-        if end != -1:
-            last = min(round(end * sound.samplerate), last)
-        sound.seek(first)
-    channels: NDArray[np.float32] = sound.read(last - first, dtype="float32", always_2d=True)
-    return channels, last - first - len(channels)

@@ -159,7 +159,7 @@ def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool) -> dict[
     def parse_audio(line: str) -> _Clip:
         if is_pipe(line):
             return _Clip(finder.anchor_pipe(line))
-        return _Clip(finder.require(line) if needed else finder.find(line) or line)
+        return _Clip(finder.require_audio(line) if needed else finder.find(line) or line)
 
     def parse_segment(line: str) -> _Clip:
         recording, segment, channel = _parse_segment(line)

@@ -19,9 +19,12 @@ _QUOTING = re.compile(r"""['"\\]""")
 _CACHED_NAMES = 4096
 # As in `ark,t:feats.ark` and `feats.ark:1234[0:9]`.
 _KALDI_DRESSING = re.compile(r"\b(?:ark|scp)[a-z,]*:|:[0-9]+(?:\[[0-9:,]*\])?(?![^\s'\"|])")
+_ENTRY = re.compile(r"(.+):([0-9]{1,18})")
 _STDERR_LINES = 5
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")
+SLOW_SUFFIXES = (".m4a", ".mp4", ".webm", ".aac", ".wma", ".amr", ".mka", ".mkv", ".mov")
+"""Such files are decoded to learn their length."""
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph", *SLOW_SUFFIXES)
 
 _Read = TypeVar("_Read")
 
@@ -77,6 +80,12 @@ class FileFinder:
         raise MissingFileError(
             f"there is no file {name} under {' or '.join(self._folders)}. Correct the path."
         )
+
+    def require_audio(self, name: str) -> str:
+        """A file, or an entry of an archive."""
+        if name[-1:].isdigit() and (entry := _ENTRY.fullmatch(name)) and not self.find(name):
+            return f"{self.require(entry[1])}:{entry[2]}"
+        return self.require(name)
 
     def anchor_pipe(self, command: str) -> str:
         """The same command with its files named absolutely, so that it runs from any directory."""
@@ -162,10 +171,17 @@ def is_pipe(audio: str) -> bool:
     return audio.endswith("|")
 
 
+def in_archive(audio: str) -> tuple[str, int | None]:
+    """The file, and the offset if it is named as `wavs.ark:1234`."""
+    if audio[-1:].isdigit() and (entry := _ENTRY.fullmatch(audio)) and not os.path.exists(audio):
+        return entry[1], int(entry[2])
+    return audio, None
+
+
 def audio_files(audio: str) -> list[Path]:
-    """The file itself, or the existing files that a pipe names."""
+    """The file or the archive itself, or the existing files that a pipe names."""
     if not is_pipe(audio):
-        return [Path(audio)]
+        return [Path(in_archive(audio)[0])]
     names = dict.fromkeys(map(_file_name_in, _SHELL_WORD.findall(audio)))
     return [Path(name).absolute() for name in names if name and os.path.isfile(name)]
 

@@ -95,8 +95,8 @@ def _store(
 
     reader = AudioReader(int(config["channel"]))
     computer = FeatureComputer(config)
-    # The segments of a recording go together, so that its pipe runs once.
-    for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.id)):
+    # The segments of a recording go together and in order, so that it is piped or decoded once.
+    for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.segment or (), each.id)):
         if utterance.features:
             ready = _read_ready_made(utterance, MatrixLocation.parse(utterance.features))
             # Training reads in random order, so what a pipe gives is kept.

@@ -1,10 +1,17 @@
+import io
 import struct
+import subprocess
+import sys
 
+import av
 import numpy as np
 import pytest
 import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from orchestrator.corpus.audio import Audio, AudioReader, estimate_seconds
+from orchestrator.corpus.data_dir import read_data_dir, source_files, write_data_dir
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 
@@ -86,7 +93,7 @@ def test_streamed_header_with_a_false_length(wav, length):
 
 
 @pytest.mark.parametrize("kept", [0.001, 0.6, 0.95])
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "NIST", "OGG", "MP3"])
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "NIST", "OGG", "MP3", "AIFF", "AU", "RF64", "W64"])
 def test_cut_audio(tmp_path, kind, kept):
     soundfile.write(
         path := tmp_path / "a", np.random.default_rng(0).uniform(-1, 1, 5 * RATE), RATE, format=kind
@@ -107,13 +114,152 @@ def test_files_that_are_not_audio(tmp_path, content, message):
         read(tmp_path / "a.wav")
 
 
-def test_mp3_that_does_not_state_its_length(tmp_path):
-    # It starts at a low bit rate, from which the length is overestimated.
-    signal = np.concatenate([np.zeros(RATE), np.random.default_rng(0).uniform(-0.5, 0.5, RATE)])
-    soundfile.write(path := tmp_path / "a.mp3", signal, RATE)
-    content = path.read_bytes()
-    path.write_bytes(content[content.index(content[:2], 100) :])
-    assert len(read(path).samples) == pytest.approx(2 * RATE, abs=2500)
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def encoded(form, codec, signal=None, rate=RATE, streamed=False):
+    signal = np.atleast_2d(tone(rate) if signal is None else signal).astype(np.float32)
+    stream, layout = Pipe() if streamed else io.BytesIO(), ["mono", "stereo"][len(signal) - 1]
+    with av.open(stream, "w", format=form) as file:
+        track = file.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(signal, format="fltp", layout=layout)
+        frame.rate, frame.pts = rate, 0
+        file.mux(track.encode(frame))
+        file.mux(track.encode(None))
+    return stream.getvalue()
+
+
+def written(form, subtype=None, rate=RATE, channels=1):
+    soundfile.write(stream := io.BytesIO(), np.stack([tone(rate)] * channels, 1), rate, subtype, format=form)
+    return stream.getvalue()
+
+
+def without_xing(signal):
+    soundfile.write(
+        stream := io.BytesIO(), signal, RATE, format="MP3", bitrate_mode="VARIABLE", compression_level=0.4
+    )
+    content = stream.getvalue()
+    return content[content.index(content[:2], 200) :]
+
+
+def read_in_every_way(path):
+    audio = read(path)
+    assert AudioReader().probe(str(path))[:2] == (
+        pytest.approx(len(audio.samples) / audio.rate, abs=1e-3),
+        audio.rate,
+    )
+    np.testing.assert_array_equal(read(f"cat {path} |").samples, audio.samples)
+    blocks = [each.samples for each in AudioReader().blocks(path, 0.7)]
+    np.testing.assert_array_equal(np.concatenate(blocks), audio.samples)
+    return audio
+
+
+ID3V1 = b"TAG".ljust(128, b"x")
+WHOLE = {
+    "streamed FLAC": (lambda: encoded("flac", "flac", streamed=True), 1),
+    "m4a": (lambda: encoded("ipod", "aac"), 1),
+    "WebM": (lambda: encoded("webm", "libopus"), 1),
+    "MP3 with a long tag at its end": (lambda: written("MP3") + b"APETAGEX".ljust(300, b"x") + ID3V1, 1),
+    "joined MP3": (lambda: written("MP3") * 3, 3),
+    "joined MP3 with tags": (lambda: (encoded("mp3", "libmp3lame") + ID3V1) * 2, 2),
+    "joined MP3 of two rates": (lambda: written("MP3") + written("MP3", rate=44100, channels=2), 2),
+    "chained Vorbis": (lambda: written("OGG") * 2, 2),
+    "chained Vorbis and Opus": (lambda: written("OGG", channels=2) + written("OGG", "OPUS"), 2),
+    "joined FLAC": (lambda: written("FLAC") * 2, 2),
+    "joined WAV": (lambda: written("WAV", "PCM_U8") + written("WAV", "PCM_24"), 2),
+    "joined WebM": (lambda: encoded("webm", "libopus") * 2, 2),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_audio_is_decoded_whole_unless_it_is_cut(tmp_path, name):
+    make, copies = WHOLE[name]
+    (path := tmp_path / "a").write_bytes(content := make())
+    samples, expected = read_in_every_way(path).resampled(RATE), np.tile(tone(), copies)
+    # These may fill their last frames.
+    is_padded = any(word in name for word in ("m4a", "Vorbis", "long tag"))
+    assert len(samples) - len(expected) in range(1024 if is_padded else 1)
+    size = 3 * RATE if is_padded else len(expected)
+    assert_close(samples[:size], expected[:size], 3e-2)
+    assert samples[-RATE:].std() / 32768 == pytest.approx(tone().std(), rel=0.1)
+    path.write_bytes(content[: int(0.75 * len(content))])
+    for use in (read, AudioReader().probe_file):
+        with pytest.raises(InputError, match="cut short"):
+            use(path)
+
+
+@pytest.mark.parametrize("loud_first", [False, True])
+def test_mp3_that_does_not_state_its_length(tmp_path, loud_first):
+    """Its first frame's bit rate would give too much, or too little."""
+    halves = [np.zeros(RATE), np.random.default_rng(0).uniform(-0.5, 0.5, RATE)]
+    content = without_xing(np.concatenate(halves[:: -1 if loud_first else 1]))
+    (path := tmp_path / "a.mp3").write_bytes(content)
+    assert 2 * RATE <= (length := len(read_in_every_way(path).samples)) < 2 * RATE + 2000
+    path.write_bytes(content + b"LYRICSBEGIN no LYRICSEND" + ID3V1 + content)
+    assert len(read_in_every_way(path).samples) == 2 * length
+
+
+def test_mp3_inside_wav_keeps_its_channels(tmp_path):
+    (path := tmp_path / "a.wav").write_bytes(encoded("wav", "libmp3lame", [0 * tone(), tone()]))
+    assert 3 * RATE <= len(read_in_every_way(path).samples) < 3 * RATE + 2000
+    assert [read(path, channel=k).samples.std() > 5000 for k in (0, 1)] == [False, True]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.integers(0, 59), st.integers(1, 4)), max_size=4))
+def test_segments_of_a_file_that_cannot_seek_come_in_any_order(tmp_path_factory, spans):
+    if not (path := tmp_path_factory.getbasetemp() / "joined.mp3").exists():
+        path.write_bytes(written("MP3") * 2)
+    whole, reader = read(path).samples, AudioReader()
+    for start, length in spans:
+        part = reader.read(Utterance("u", "s", (), str(path), (start / 10, (start + length) / 10)))
+        np.testing.assert_array_equal(part.samples, whole[1600 * start : 1600 * (start + length)])
+    with pytest.raises(InputError, match=r"outside the recording, which lasts 6\.00 s"):
+        reader.read(Utterance("u", "s", (), str(path), (5, 7)))
+
+
+def test_wav_scp_may_point_into_an_archive(tmp_path):
+    wav, flac = written("WAV"), written("FLAC", rate=8000)
+    first = b"a " + wav
+    (ark := tmp_path / "x.ark").write_bytes(first + b"b AUDIO\3" + len(flac).to_bytes(3, "little") + flac)
+    (tmp_path / "text").write_text("a X\nb Y")
+    (tmp_path / "wav.scp").write_text(f"a x.ark:2\nb x.ark:{len(first) + 2}")
+    write_data_dir(tmp_path / "copy", read_data_dir(tmp_path))
+    for each in (utterances := read_data_dir(tmp_path / "copy")):
+        assert (estimate_seconds(each), source_files(each)) == (3, [ark])
+        assert_close(AudioReader().read(each).resampled(RATE), tone(), 1e-3)
+    with pytest.raises(InputError, match="no audio begins at byte 3"):
+        read(f"{ark}:3")
+    ark.write_bytes(ark.read_bytes()[:-1])
+    with pytest.raises(InputError, match="cut short"):
+        AudioReader().probe(utterances[1].audio)
+
+
+def test_shortened_sphere_is_told_its_pipe(tmp_path):
+    header = b"NIST_1A\n   1024\nsample_coding -s26 pcm,embedded-shorten-v2.00\nend_head\n"
+    (tmp_path / "a.wv1").write_bytes(header.ljust(2000))
+    with pytest.raises(InputError, match=r"SPHERE, compressed with shorten.*sph2pipe -f wav FILE \|"):
+        read(tmp_path / "a.wv1")
+
+
+def test_a_playlist_is_not_followed(wav, monkeypatch):
+    monkeypatch.chdir(wav.parent)
+    wav.with_name("list").write_text("ffconcat version 1.0\nfile a.wav\n")
+    with pytest.raises(InputError, match="cannot decode"):
+        read("list")
+
+
+def test_plain_files_do_not_load_ffmpeg(tmp_path):
+    for form in (forms := ["WAV", "FLAC", "OGG", "MP3"]):
+        (tmp_path / form).write_bytes(written(form))
+    code = (
+        "import sys; from orchestrator.corpus.audio import AudioReader\n"
+        "for path in sys.argv[1:]: list(AudioReader().blocks(path, 1))\n"
+        "assert 'av' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, *(tmp_path / form for form in forms)], check=True)
 
 
 def test_samples_that_are_not_numbers(tmp_path):
