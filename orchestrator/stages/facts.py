@@ -140,7 +140,7 @@ def _by_content(utterances: Iterable[Utterance], digests: Digests) -> dict[str, 
     for each in utterances:
         if (source := each.features or each.audio or "") not in files:
             is_plain = source[:1] == "/" and not (
-                each.features or is_pipe(source) or _IDLE_SLASHES.search(source)
+                each.features or is_pipe(source) or source[-1].isdigit() or _IDLE_SLASHES.search(source)
             )
             files[source] = (source,) if is_plain else tuple(map(str, source_files(each)))
     contents = digests.of(chain.from_iterable(files.values()))
