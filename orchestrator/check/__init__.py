@@ -94,7 +94,11 @@ def check_inputs(
         check_language_model(options, inputs, words, problems)
     if scope.heard:
         check_dimensions(inputs.sets, options, config, problems)
-        check_overlap(inputs.sets, problems)
+        # A run compares the features themselves, later.
+        listens = scope.most_costly is None
+        check_overlap(
+            inputs.sets, problems, config, listens * sum(each.seconds for each in summaries.values())
+        )
     return summaries
 
 

@@ -1,4 +1,4 @@
-"""Finds audio that is both trained on and scored, also as a copy under another name."""
+"""Finds scored audio that was also trained or tuned on: by its files, and by its sound."""
 
 import math
 import os
@@ -8,46 +8,126 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+
+from orchestrator.base.console import warn
 from orchestrator.base.files import digest_file
+from orchestrator.base.wording import counted
 from orchestrator.check.places import place_of
+from orchestrator.corpus.audio import AudioReader
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sources import is_pipe
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.experiment.paths import TRAIN
+from orchestrator.errors import DamagedFileError, InputError
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.features.compute import FeatureComputer
+from orchestrator.features.config import FeatureConfig
+from orchestrator.features.copies import LEAST_SHARED, CopyFinder
+from orchestrator.features.extract import read_matrix
+from orchestrator.features.kinds import kind_of, kind_of_features
+from orchestrator.features.store import FeatureSet
+from orchestrator.kaldi.matrix import Matrix
 
-# Neighbouring segments often share a margin.
-_LEAST_SHARED = 0.5
+_USED_SETS = {TRAIN: ("train-test-overlap", "the training data"), DEV: ("dev-test-overlap", "the dev set")}
+# A check listens to this much audio, in a corpus up to this size. A run compares everything.
+_MOST_SECONDS, _MOST_UTTERANCES = 3600, 100_000
 _MIDDLE_BYTES = 1024
 
+Sets = Mapping[str, Sequence[Utterance]]
 _Mark = TypeVar("_Mark")
 
 
-def check_overlap(sets: Mapping[str, Sequence[Utterance]], problems: Problems) -> None:
-    scored = [(name, each) for name, utterances in sets.items() if name != TRAIN for each in utterances]
-    if not scored:
-        return
-    same = _copies(_files(each for _, each in scored), _files(sets[TRAIN]))
+def check_overlap(sets: Sets, problems: Problems, config: FeatureConfig, seconds: float) -> None:
+    """It also listens, unless the `seconds` of all sets together are given as 0."""
+    for other, (kind, title) in _USED_SETS.items():
+        scored = [(name, each) for name in sets if name not in (TRAIN, other) for each in sets[name]]
+        if not (scored and sets.get(other)):
+            continue
+        ours = [each for _, each in scored]
+        twins = _listed_twice(ours, sets[other])
+        count = sum(map(len, sets.values()))
+        if seconds and count <= _MOST_UTTERANCES and len(twins) < len(ours) and not problems.errors:
+            twins = _heard_twice(ours, sets[other], config, int(count * _MOST_SECONDS / seconds)) | twins
+        for position, twin in twins.items():
+            (name, each), (file, line) = scored[position], place_of(twin)
+            problem = (
+                f"{each.id} of the {name} set has the same audio as {twin.id} of {title} "
+                f"({file}{f':{line}' if line else ''}), which flatters its WER. Remove it there."
+            )
+            problems.warn(kind, *place_of(each), problem)
+
+
+def overlap_of(experiment: Experiment, name: str) -> dict[str, Any]:
+    """For a set's scores: its utterances that made the model or chose its weights, and a warning if any."""
+    ours = FeatureSet(experiment.features(name), "none")
+    finder = CopyFinder(ours.__getitem__, len(ours), kind_of(1 / ours.scale()))
+    overlap, remarks = {}, []
+    for other in (each for each in _USED_SETS if each != name):
+        title = _USED_SETS[other][1]
+        try:
+            theirs = FeatureSet(experiment.features(other), "none")
+            rows = [row for row, key in enumerate(theirs.ids) if key == theirs.source_ids[row]]
+            found = finder.find(map(theirs.__getitem__, rows))
+        except (DamagedFileError, InputError):
+            # They may be another experiment's, or the user's own.
+            warn(f"the features of {title} are gone, so the {name} set is not compared with them.")
+            continue
+        if found:
+            overlap[other] = {ours.ids[own]: theirs.ids[rows[found[own]]] for own in sorted(found)}
+            remarks.append(f"{title} ({len(found):,} of {counted(len(ours), 'utterance')})")
+    warning = f"flattered by audio that is also in {' and '.join(remarks)}"
+    return {"overlap": overlap, "warning": warning} if overlap else {}
+
+
+def _heard_twice(
+    ours: Sequence[Utterance], theirs: Sequence[Utterance], config: FeatureConfig, most: int
+) -> dict[int, Utterance]:
+    """Of more than `most` utterances, only some that have the same words are compared."""
+    positions: Sequence[int] = range(len(ours))
+    if len(ours) + len(theirs) > most:
+        said = {each.words for each in theirs}
+        positions = [position for position in positions if ours[position].words in said][: most // 2]
+        said = {ours[position].words for position in positions}
+        theirs = [each for each in theirs if each.words in said][: most // 2]
+    reader, computer = AudioReader(int(config["channel"])), FeatureComputer(config)
+
+    def features(each: Utterance) -> Matrix:
+        # Damage in the middle of a file is left to the features stage.
+        with suppress(InputError):
+            if each.features:
+                return read_matrix(each.features, each)
+            return computer.compute(reader.read(each).resampled(config.sample_rate), each.id)
+        return np.empty((0, config.dim), np.float32)
+
+    # The segments of a recording go together, so that its pipe runs once.
+    positions = sorted(positions, key=lambda position: ours[position].audio or "")
+    theirs = sorted(theirs, key=lambda each: each.audio or "")
+    matrices = [features(ours[position]) for position in positions]
+    finder = CopyFinder(matrices.__getitem__, len(matrices), kind_of_features(list(filter(len, matrices))))
+    return {positions[own]: theirs[twin] for own, twin in finder.find(map(features, theirs)).items()}
+
+
+def _listed_twice(ours: Sequence[Utterance], theirs: Sequence[Utterance]) -> dict[int, Utterance]:
+    """By position in `ours`: the same file, pipe or matrix, or an exact copy of a file."""
+    same = _copies(_files(ours), _files(theirs))
 
     def source(utterance: Utterance) -> str:
         name = utterance.features or utterance.audio or utterance.id
         return same.get(name, name)
 
-    wanted = {source(each) for _, each in scored}
-    trained = defaultdict(list)
-    for each in sets[TRAIN]:
+    wanted = set(map(source, ours))
+    used = defaultdict(list)
+    for each in theirs:
         if (key := source(each)) in wanted:
-            trained[key].append(each)
-    segments = {key: _Segments(utterances) for key, utterances in trained.items()}
-    for name, each in scored:
-        if (own := segments.get(source(each))) and (twin := own.twin_of(each)):
-            file, line = place_of(twin)
-            problem = (
-                f"{each.id} of the {name} set has the same audio as {twin.id} of the training data "
-                f"({file}{f':{line}' if line else ''}), which flatters its WER. Remove it there."
-            )
-            problems.warn("train-test-overlap", *place_of(each), problem)
+            used[key].append(each)
+    segments = {key: _Segments(utterances) for key, utterances in used.items()}
+    return {
+        position: twin
+        for position, each in enumerate(ours)
+        if (own := segments.get(source(each))) and (twin := own.twin_of(each))
+    }
 
 
 def _files(utterances: Iterable[Utterance]) -> set[str]:
@@ -100,7 +180,7 @@ def _overlap(one: Utterance, other: Utterance) -> bool:
         return False
     (start, end), (other_start, other_end) = _span(one), _span(other)
     shared = min(end, other_end) - max(start, other_start)
-    return shared >= _LEAST_SHARED * min(end - start, other_end - other_start)
+    return shared >= LEAST_SHARED * min(end - start, other_end - other_start)
 
 
 def _span(utterance: Utterance) -> tuple[float, float]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from orchestrator.base.console import say
 from orchestrator.base.files import read_record, write_record, write_text
@@ -78,14 +79,19 @@ def gather_hypotheses(experiment: Experiment, name: str, shards: int) -> list[Pa
     return [_write_hypotheses(experiment, name, _column(_read_shards(experiment, name, shards), 0))]
 
 
-def write_scores(experiment: Experiment, name: str, references: Transcripts) -> list[Path]:
+def write_scores(
+    experiment: Experiment, name: str, references: Transcripts, overlap: Mapping[str, Any]
+) -> list[Path]:
+    """`overlap` has more fields for the record. Its warning follows the lines that `compute-wer` prints."""
     hypotheses = read_table(experiment.hypotheses(name), str.split)
     speakers = read_table(experiment.data(name) / "utt2spk", str)
     card = scorecard.Scorecard(references, hypotheses, speakers, _WORST_UTTERANCES)
     text, record = (experiment.decoding(name) / f"scores.{suffix}" for suffix in ("txt", "json"))
-    write_text(text, card.text())
-    write_record(record, scorecard.FORMAT_VERSION, card.fields())
-    write_text(experiment.wer(name), format_wer(card.words))
+    kaldi = format_wer(card.words)
+    head = kaldi + (f"Warning: {overlap['warning']}\n" if overlap else "")
+    write_text(text, head + card.text().removeprefix(kaldi))
+    write_record(record, scorecard.FORMAT_VERSION, {**card.fields(), **overlap})
+    write_text(experiment.wer(name), head)
     return [experiment.wer(name), text, record]
 
 

@@ -82,7 +82,8 @@ def _sets(status: Status) -> list[str]:
 def _figures(status: Status) -> Iterator[tuple[str, str]]:
     usage = status.usage
     for name in _sets(status):
-        yield format_wer(status.scores[name]["wer"]), f"WER of {name}"
+        warning = f", {status.warnings[name]}" if name in status.warnings else ""
+        yield format_wer(status.scores[name]["wer"]), f"WER of {name}{warning}"
     if not status.scores and (best := status.best_evaluation):
         yield format_wer(best["wer"]), "best dev WER so far" + format_basis(best, "wer")
     if status.schedule:

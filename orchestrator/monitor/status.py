@@ -115,6 +115,11 @@ class Status:
         found = {name: read_record_or_empty(path, _READ_VERSION) for name, path in paths.items()}
         return {name: fields for name, fields in found.items() if fields}
 
+    @property
+    def warnings(self) -> dict[str, str]:
+        """By set, why its WER is better than it should be."""
+        return {name: fields["warning"] for name, fields in self.scores.items() if "warning" in fields}
+
     @cached_property
     def environment(self) -> Record:
         return read_record_or_empty(self.experiment.environment, _READ_VERSION)
@@ -154,6 +159,7 @@ class Status:
             "dev_wer": brief(self.latest_wer),
             "best_dev": brief(self.best_evaluation),
             "wer": {name: fields["wer"] for name, fields in self.scores.items()},
+            "wer_warnings": self.warnings,
             "wall_seconds": self.usage.wall_seconds,
             "frames_per_second": self.frames_per_second,
             "time_shares": self.usage.shares,

@@ -64,7 +64,10 @@ def _progress(status: Status) -> Iterator[list[str]]:
         yield ["dev WER", text + format_basis(scored, "wer")]
     for name, fields in status.scores.items():
         counts = f"[ {fields['errors']} / {fields['words']} ]"
-        yield [f"final WER of {name}", f"{format_wer(fields['wer'])} {counts}"]
+        yield [
+            f"final WER of {name}",
+            f"{format_wer(fields['wer'])} {counts} {status.warnings.get(name, '')}".rstrip(),
+        ]
     if (paths := status.usage.fast_paths) is not None:
         yield ["fast paths", ", ".join(paths) or "none"]
     if status.experiment.report.exists():
@@ -139,7 +142,10 @@ def _summary(status: Status, sets: Sequence[str]) -> Iterator[tuple[str, str]]:
         format_wer(best["wer"] if best else None) + (" (sample)" if best and basis(best, "wer") else ""),
     )
     for name in sets:
-        yield f"final WER of {name}", format_wer(status.scores.get(name, {}).get("wer"))
+        yield (
+            f"final WER of {name}",
+            format_wer(status.scores.get(name, {}).get("wer")) + " (flattered)" * (name in status.warnings),
+        )
     spent = f"{format_duration(usage.wall_seconds)} on {counted(len(usage.slots), 'slot')}"
     yield "training time", spent if status.accounts else "-"
     yield "time left", format_duration(status.seconds_left) if status.seconds_left else "-"

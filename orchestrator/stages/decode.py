@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.experiment.paths import DEV, Experiment
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import Options
 from orchestrator.stages import facts
 from orchestrator.stages.features import input_facts, last_step
@@ -18,6 +18,8 @@ from orchestrator.stages.train import COMBINE, MODEL_FACTS
 _SECONDS_PER_SHARD = 50
 _MOST_SHARDS = 128
 _SAMPLED_UTTERANCES = 30
+# Scoring looks through the training utterances for copies of the set's own.
+_QUICKLY_COMPARED = 5000
 
 
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
@@ -38,7 +40,8 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
 
         depends = [*depends, facts.transcripts(name)]
         files = [experiment.wer(name), folder / "scores.txt", folder / "scores.json"]
-        yield step(scored, "score", score, depends, [whole], [whole], outputs=files, light=True)
+        light = outline.sizes[TRAIN] <= _QUICKLY_COMPARED
+        yield step(scored, "score", score, depends, [whole], [whole], outputs=files, light=light)
 
 
 def search_shards(options: Options, name: str, utterances: Sequence[Utterance], cores: int | None) -> int:
@@ -82,6 +85,8 @@ def gather_hypotheses(context: Context) -> list[Path]:
 
 
 def score(context: Context) -> list[Path]:
+    from orchestrator.check.overlap import overlap_of
     from orchestrator.decode.hypotheses import write_scores
 
-    return write_scores(context.experiment, context.step.set, context.text(context.step.set))
+    experiment, name = context.experiment, context.step.set
+    return write_scores(experiment, name, context.text(name), overlap_of(experiment, name))

@@ -151,7 +151,9 @@ class Run:
         for name in self._names:
             if stamps.read(step_name("score", name)):
                 wer = self.experiment.wer(name)
-                yield f"{wer.read_text().splitlines()[0]} {wer}"
+                first, *rest = wer.read_text().splitlines()
+                yield f"{first} {wer}"
+                yield from (f"  {line}" for line in rest if line.startswith("Warning"))
 
     def _check_what_is_new(self, survey: Survey) -> None:
         """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
