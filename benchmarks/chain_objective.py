@@ -57,9 +57,9 @@ class PeakMemory(TorchDispatchMode):
 class Case:
     def __init__(self, maker: GraphMaker, transcripts: Sequence[Any], frames: int, options: Options) -> None:
         self._lane, self._options, self._examples = Lane(Device("cpu")), options, (frames, maker, transcripts)
-        _, _, self._minibatch, _, payload = made_up_job(options, self._lane.device, *self._examples)
+        _, _, self._minibatch, steps = made_up_job(options, self._lane.device, *self._examples)
         shape = len(transcripts), self._minibatch.output_counts[0], 2 * maker.tree.num_pdfs
-        self._logits = torch.randn(shape).to(DTYPES[payload["precision"]]).requires_grad_()
+        self._logits = torch.randn(shape).to(DTYPES[steps.precision]).requires_grad_()
         self.arcs = len(maker.denominator()[0].weights)
 
     def objective(self) -> None:

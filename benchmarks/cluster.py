@@ -33,9 +33,10 @@ SUBMITTED_ITERATIONS = 3
 ONE_JOB = """import json, sys
 from orchestrator.slots.worker import JobContext
 from orchestrator.runtime import device
+from orchestrator.runtime.task import read_task
 from orchestrator.train import job
 from orchestrator.runtime import cache as lane
-job.train(lane.Lane(device.Device("cpu")), json.loads(sys.argv[1]), JobContext())"""
+job.train(lane.Lane(device.Device("cpu")), read_task(json.loads(sys.argv[1])), JobContext())"""
 
 
 def warm_iterations(records: list[dict[str, Any]]) -> list[float]:

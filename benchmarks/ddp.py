@@ -20,16 +20,16 @@ from benchmarks.measure import frames_per_second
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN, Experiment
-from orchestrator.optimizers.build import build_optimizer
+from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_config
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
-from orchestrator.train.examples import open_examples
+from orchestrator.train.examples import Utterances
 from orchestrator.train.plan import plan_training
-from orchestrator.train.settings import job_settings
 from orchestrator.train.stepper import Stepper
+from orchestrator.train.tasks import ExamplesTask
 from tests.workflow.project import ROOT, Project, cleaning_up
 
 SLOTS = 2
@@ -41,21 +41,17 @@ def train_rank(rank: int, exp: Path, meeting: Path, results: multiprocessing.Sim
     tune_for_cpu()  # as korch's workers are
     experiment, options = Experiment(exp), Options(**read_config(exp / "config.yaml"))
     plan, lane = plan_training(experiment, options), Lane(Device("cpu"))
-    payload = {
-        **job_settings(options),
-        "egs": str(experiment.egs),
-        "features": str(experiment.features(TRAIN)),
-    }
-    network, description = lane.trained_network(str(Checkpoints(experiment.models).model(0)))
+    task = ExamplesTask(options=options, egs=experiment.egs, features=experiment.features(TRAIN))
+    network, _ = lane.trained_network(Checkpoints(experiment.models).model(0))
     parallel = DistributedDataParallel(
         network.train(), forward_sync_buffers=False, gradient_as_bucket_view=True
     )
-    optimizer, precision = build_optimizer(network, description, payload), lane.device.fastest_precision()
-    optimizer.start_job(0, options.final_effective_lrate, options.weight_decay, DTYPES[precision])
-    examples = open_examples(lane, payload, description, network)
+    optimizer, precision = build_optimizer(network, options), lane.device.fastest_precision()
+    optimizer.start_job(0, options.final_effective_lrate, DTYPES[precision])
+    examples = Utterances(lane, task, network, TRAIN)
     for name in ("subsampling", "seeded", "after_step"):
         setattr(parallel, name, getattr(network, name))
-    stepper = Stepper(lane.device, parallel, optimizer, "ctc", {**payload, "precision": precision})
+    stepper = Stepper(lane.device, parallel, optimizer, options, precision)
     stepper.start_job(rank)
 
     marks, frames = [], 0

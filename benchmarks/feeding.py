@@ -18,6 +18,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from orchestrator.train.tasks import ExamplesTask
+
 # Before numpy loads, as in a worker.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
@@ -39,10 +41,9 @@ from orchestrator.features.given import index_given, write_given
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.objectives.lfmmi.egs import write_chain_egs
 from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
-from orchestrator.train.examples import open_examples
-from orchestrator.train.settings import job_settings
 from orchestrator.units.lexicon import Lexicon
 
 UTTERANCES, PIECES, MINIBATCH = 512, 4, 16
@@ -119,14 +120,15 @@ def feed(folder: Path, objective: str, features: str, norm_vars: bool | None = N
     """Frames a CPU-second, and the CPU-seconds that a job takes to get its first minibatch."""
     nnet2, lane = objective == "ce", Lane(Device("cpu"))
     size = NNET2_LABELS if nnet2 else MINIBATCH
-    paths = {"egs": str(folder / objective), "features": str(folder / features)}
-    payload = {**job_settings(Options(objective=objective)), **paths, "minibatch_size": size, "seed": 0}
-    description = {"objective": objective, "cmvn": "speaker", "norm_vars": norm_vars}
+    options = Options(objective=objective, minibatch_size=size)
+    task = ExamplesTask(options=options, egs=folder / objective, features=folder / features)
+    network = NNET2_NETWORK if nnet2 else NETWORK
+    network.description = {"cmvn": "speaker", "norm_vars": norm_vars}
     frames, seconds, waits = 0, 0.0, []
     # A worker's first job also opens the files and makes the denominator. nnet2's jobs are long.
     for piece in range(2 if nnet2 else PIECES):
         start = time.process_time()
-        examples = open_examples(lane, payload, description, NNET2_NETWORK if nnet2 else NETWORK)
+        examples = OBJECTIVES[objective].criterion.examples(lane, task, network, TRAIN)
         minibatches, count = examples.piece(piece, 2 if nnet2 else PIECES, size)
         next(minibatches)
         wait = time.process_time() - start

@@ -26,12 +26,13 @@ from orchestrator.egs.index import read_egs
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.kaldi.stream import BINARY_MARK, encode
 from orchestrator.objectives.nnet2.chunks import NO_LABEL
+from orchestrator.objectives.nnet2.loss import Chunks
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
+from orchestrator.runtime.task import Task
 from orchestrator.slots.pool import Job
 from orchestrator.staleness.run import Run
-from orchestrator.train.examples import open_examples
-from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.tasks import InitTask, TrainTask
 from tests.workflow.in_process import OwnPool, carry_out
 
 SETTINGS = {
@@ -54,38 +55,35 @@ class Jobs:
         run = Run(read_script_call(korch_arguments(SETTINGS, "exp/korch")).options)
         carry_out(run, target="egs")
         self.options, self._pool = run.options, OwnPool()
-        self._inputs = {"egs": str(run.experiment.egs), "features": str(run.experiment.features(TRAIN))}
+        self._inputs = {"egs": run.experiment.egs, "features": run.experiment.features(TRAIN)}
         self._frames = int(read_egs(run.experiment.egs, TRAIN).frames.sum())
 
-    def run(self, payload: dict[str, Any]) -> dict[str, Any]:
+    def run(self, task: Task) -> dict[str, Any]:
         with redirect_stderr(io.StringIO()):
-            return next(self._pool.run([Job(payload, Path())])).result
+            return next(self._pool.run([Job(task.payload(), Path())])).result
 
-    def payload(self, model: Path, labels: int, seed: int, **changes: Any) -> dict[str, Any]:
-        return {
-            "task": "train",
+    def task(self, model: Path, labels: int, seed: int, **changes: Any) -> TrainTask:
+        own = {name: changes.pop(name) for name in changes.keys() - TrainTask.model_fields.keys()}
+        fields = {
             **self._inputs,
-            **job_settings(self.options),
+            "options": self.options.model_copy(update={**own, "seed": seed}),
             "size": {"layers": SETTINGS["num_hidden_layers"], "mix_up": SETTINGS["mix_up"]},
             "model": str(model),
             # A new one each time, or the worker would not read the model again.
-            "parent": time.monotonic_ns(),
+            "parent": str(time.monotonic_ns()),
             "output": "korch.safetensors",
-            "seed": seed,
             "piece": 0,
             "pieces_per_epoch": -(-self._frames // labels),
             "minibatch": SETTINGS["minibatch_size"],
             "learning_rate": LEARNING_RATE,
             "precision": Device("cpu").fastest_precision(),
-            **changes,
         }
+        return TrainTask(**fields | changes)
 
     def warm_model(self) -> Path:
         """Grown a layer at a time, since nothing trains six random layers."""
         path, layers = Path("start.safetensors"), SETTINGS["num_hidden_layers"]
-        first = {"network": network_options(self.options), "settings": job_settings(self.options)}
-        first |= {"seed": 0, "precision": "auto", "init_model": None, "output": str(path)}
-        self.run({"task": "initialise", **self._inputs, **first})
+        self.run(InitTask(options=self.options, output=path, **self._inputs))
         sizes = [{"layers": layer + 1, "mix_up": 0} for layer in range(layers)]
         for number, size in enumerate([*sizes, {"layers": layers, "mix_up": SETTINGS["mix_up"]}]):
             changes = {
@@ -94,17 +92,17 @@ class Jobs:
                 "learning_rate": LEARNING_RATE / 2,
                 "output": str(path),
             }
-            self.run(self.payload(path, WARM_UP_LABELS, 1000 + number, **changes))
+            self.run(self.task(path, WARM_UP_LABELS, 1000 + number, **changes))
         return path
 
-    def write_egs(self, payload: dict[str, Any], path: Path) -> int:
+    def write_egs(self, task: TrainTask, path: Path) -> int:
         """The job's labels as Kaldi's examples, one to each. Returns their number."""
         lane = Lane(Device("cpu"))
-        network, description = lane.trained_network(payload["model"])
-        examples = open_examples(lane, payload, description, network.train())
+        network, _ = lane.trained_network(task.model)
+        examples = Chunks(lane, task, network.train(), TRAIN)
         (left, right), count = network.margins, 0
         with path.open("wb") as stream:
-            for minibatch in examples.piece(0, payload["pieces_per_epoch"], payload["minibatch"])[0]:
+            for minibatch in examples.piece(0, task.pieces_per_epoch, task.minibatch)[0]:
                 features, labels = minibatch.features.numpy(), minibatch.labels.numpy()
                 for chunk, place in np.argwhere(labels != NO_LABEL):
                     start = place * network.label_stride
@@ -116,20 +114,20 @@ class Jobs:
         return count
 
 
-def kaldi_job(recipe: Recipe, jobs: Jobs, payload: dict[str, Any]) -> tuple[float, float]:
+def kaldi_job(recipe: Recipe, jobs: Jobs, task: TrainTask) -> tuple[float, float]:
     """Its labels for a CPU-second, and its held-out objective."""
-    model = recipe.export(Path(payload["model"]), jobs.options, payload["learning_rate"])
-    labels = jobs.write_egs(payload, Path("chunks.ark"))
+    model = recipe.export(task.model, jobs.options, task.learning_rate)
+    labels = jobs.write_egs(task, Path("chunks.ark"))
     recipe.run("nnet-shuffle-egs ark:chunks.ark ark:egs.ark")
     start = cpu_seconds()
-    recipe.run(f"nnet-train-simple --minibatch-size={payload['minibatch']} {model} ark:egs.ark kaldi.mdl")
+    recipe.run(f"nnet-train-simple --minibatch-size={task.minibatch} {model} ark:egs.ark kaldi.mdl")
     return labels / (cpu_seconds() - start), recipe.held_out_objective("kaldi.mdl")
 
 
-def korch_job(recipe: Recipe, jobs: Jobs, payload: dict[str, Any]) -> tuple[float, float]:
+def korch_job(recipe: Recipe, jobs: Jobs, task: TrainTask) -> tuple[float, float]:
     start = cpu_seconds()
-    speed = jobs.run(payload)["work"] / (cpu_seconds() - start)
-    return speed, recipe.held_out_objective(recipe.export(Path(payload["output"]), jobs.options))
+    speed = jobs.run(task)["work"] / (cpu_seconds() - start)
+    return speed, recipe.held_out_objective(recipe.export(task.output, jobs.options))
 
 
 def main(repeats: int = 3, minibatches: int = 16) -> Comparison:
@@ -143,7 +141,7 @@ def main(repeats: int = 3, minibatches: int = 16) -> Comparison:
 
         def contestant(job: Callable[..., tuple[float, float]], **changes: str) -> Callable[[], Any]:
             seeds = count()
-            return lambda: job(recipe, jobs, jobs.payload(start, labels, next(seeds), **changes))
+            return lambda: job(recipe, jobs, jobs.task(start, labels, next(seeds), **changes))
 
         precisions = (Device("cpu").fastest_precision(), "fp32")
         contestants = {f"korch, {each}": contestant(korch_job, precision=each) for each in precisions}

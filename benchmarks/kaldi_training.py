@@ -121,7 +121,7 @@ class KaldiTraining:
     def _iterate(self, row: Iteration) -> None:
         number, model = row.iteration, f"{EXP}/{row.iteration}.mdl"
         start = f"nnet-am-copy --learning-rate={row.learning_rate}"
-        if number in self._plan.new_layers:
+        if number and self._plan.size(number)["layers"] > self._plan.size(number - 1)["layers"]:
             layer = self._plan.size(number)["layers"] - 1
             insertion = f"nnet-insert --insert-at={4 * layer + 1} {model} - -"
             start = f"nnet-init --srand={number} {EXP}/{layer}.config - | {insertion} | {start} - - |"

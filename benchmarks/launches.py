@@ -14,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.made_up import made_up_graphs, made_up_job
-from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES, Objective
 from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime import path_sums
 from orchestrator.runtime.device import Device
+from orchestrator.train.criterion import Loss
 from orchestrator.train.stepper import FUSED, KERNEL, Stepper
 
 FRAMES = 120, 1230
@@ -65,11 +66,11 @@ def count_of(work: Callable[[], object]) -> Count:
     return count
 
 
-def count_job(objective: str, frames: int) -> tuple[Callable[[Objective], Count], Count]:
+def count_job(objective: str, frames: int) -> tuple[Callable[[Loss], Count], Count]:
     """The counter of an objective with its gradient, and the count of a whole step on the fast paths."""
     options, device = Options(objective=objective, conv_channels=32, precision="bf16"), Device("meta")
     job = made_up_job(options, device, frames, made_up_graphs(12, 50) if objective == "lfmmi" else None)
-    stepper = Stepper(device, job.network, job.optimizer, objective, job.payload)
+    stepper = Stepper(device, job.network, job.optimizer, options, job.steps.precision)
     stepper.paths |= {KERNEL, FUSED}
     stepper.start_job(0)
     logits = stepper.logits(job.minibatch).detach().requires_grad_()
@@ -85,7 +86,7 @@ def main() -> Comparison:
     for objective in ("lfmmi", "ctc"):
         for frames in FRAMES:
             counter, step = count_job(objective, frames)
-            launches = counter(KERNEL_OBJECTIVES[objective]).launches
+            launches = counter(OBJECTIVES[objective].criterion.kernel).launches
             details[f"{objective}, {frames} frames"] = {
                 "the objective's launches": launches,
                 "launches in the step's graph": step.launches,
@@ -94,7 +95,7 @@ def main() -> Comparison:
             }
             if objective == "lfmmi" and frames == FRAMES[-1]:
                 samples["korch"].append(launches)
-                samples["torch's operators"].append(counter(OBJECTIVES[objective]).launches)
+                samples["torch's operators"].append(counter(OBJECTIVES[objective].criterion.loss).launches)
     return Comparison("launches of LF-MMI in a step", samples, more_is_better=False, details=details)
 
 

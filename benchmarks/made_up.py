@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.networks import build_network, network_options
 from orchestrator.networks.base import Network
-from orchestrator.networks.build import build_network
 from orchestrator.objectives.lfmmi.batches import Supervisor
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
-from orchestrator.optimizers.build import JobOptimizer, build_optimizer
+from orchestrator.optimizers import build_optimizer
+from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.options import Options
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import Minibatch, collate
-from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.tasks import Steps
 from orchestrator.units.lexicon import Lexicon
 
 FEATURE_DIM, UNITS = 40, 40
@@ -24,8 +25,7 @@ class MadeUpJob(NamedTuple):
     network: Network
     optimizer: JobOptimizer
     minibatch: Minibatch
-    description: dict[str, Any]
-    payload: dict[str, Any]
+    steps: Steps
 
 
 def made_up_graphs(phones: int, histories: int) -> GraphMaker:
@@ -47,8 +47,8 @@ def made_up_job(
     """LF-MMI needs the `maker`. Unless they are given, the transcripts are spoken at the usual pace."""
     random, rows = np.random.default_rng(0), options.minibatch_size
     description = {**network_options(options), "feature_dim": FEATURE_DIM, "units": [""] * UNITS}
-    payload = {**job_settings(options), "piece": 0, "precision": device.choose_precision(options.precision)}
-    payload["learning_rate"] = options.final_effective_lrate
+    precision = device.choose_precision(options.precision)
+    steps = Steps(options=options, learning_rate=options.final_effective_lrate, precision=precision)
     if transcripts is None:
         labels = frames // _FRAMES_PER_PHONE // (_PHONES_PER_WORD if maker else 1)
         transcripts = list(random.integers(1, len(maker.words) if maker else UNITS + 1, (rows, labels)))
@@ -56,8 +56,8 @@ def made_up_job(
     minibatch = collate(features, transcripts, options.frame_subsampling_factor, device)
     if maker:
         description["num_pdfs"] = maker.tree.num_pdfs
-        minibatch = Supervisor(maker, payload, device).supervise(minibatch, transcripts)
+        minibatch = Supervisor(maker, options, device).supervise(minibatch, transcripts)
     network = build_network(description).to(device.torch)
-    optimizer = build_optimizer(network, description, payload)
-    optimizer.start_job(0, payload["learning_rate"], options.weight_decay, DTYPES[payload["precision"]])
-    return MadeUpJob(network, optimizer, minibatch.to(device), description, payload)
+    optimizer = build_optimizer(network, options)
+    optimizer.start_job(0, steps.learning_rate, DTYPES[precision])
+    return MadeUpJob(network, optimizer, minibatch.to(device), steps)

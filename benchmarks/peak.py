@@ -73,7 +73,7 @@ def main(repeats: int = 3) -> Comparison:
             name = objective if fast else f"{objective}, plain"
             trainings[name] = training = Training(objective, fast=fast)
             contestants[name] = rate_of(training, STEPS * training.operations)
-    precision = training.job.payload["precision"]
+    precision = training.job.steps.precision
     matrix = torch.randn(PRODUCT_SIDE, PRODUCT_SIDE, device=KIND, dtype=DTYPES[precision])
     if KIND == "cuda":
         torch.cuda.synchronize()

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.hand_over import STRIDE, change
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network, network_options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import to_host
 from orchestrator.slots.worker import serve
 from orchestrator.train import job
@@ -19,8 +20,8 @@ from orchestrator.workflow.worker import open_device
 SECONDS, CARD = json.loads(sys.argv[1])
 
 
-def first_model(_lane, payload, _context):
-    description = {**payload["network"], "feature_dim": 40, "units": list(map(str, range(40)))}
+def first_model(_lane, task, _context):
+    description = {**network_options(task.options), "feature_dim": 40, "units": list(map(str, range(40)))}
     return description, to_host(build_network(description).state_dict())
 
 
@@ -28,10 +29,10 @@ def open_examples(*_):
     return SimpleNamespace(piece=lambda *_: ([], 1))
 
 
-def run_steps(lane, network, optimizer, _minibatches, _description, payload, _context):
+def run_steps(lane, network, optimizer, _minibatches, task, _context):
     end = time.perf_counter() + SECONDS
     for tensor in (*network.state_dict().values(), *optimizer.state.values()):
-        tensor.view(-1)[::STRIDE] += change(payload["piece"])
+        tensor.view(-1)[::STRIDE] += change(task.piece)
     total = torch.zeros((), device=lane.device.torch)
     time.sleep(max(0.0, end - time.perf_counter()))
     return total, 1
@@ -39,5 +40,6 @@ def run_steps(lane, network, optimizer, _minibatches, _description, payload, _co
 
 if __name__ == "__main__":
     os.environ["CUDA_VISIBLE_DEVICES"] = CARD
-    job.first_model, job.open_examples, job.run_steps = first_model, open_examples, run_steps
+    criterion = OBJECTIVES["ctc"].criterion
+    criterion.first_model, criterion.examples, job.run_steps = first_model, open_examples, run_steps
     serve(partial(open_device, ".", ""))

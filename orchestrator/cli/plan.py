@@ -80,10 +80,7 @@ def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
     if forecast.fit.fresh:
         yield "defaults", forecast.fit.describe()
     yield "schedule", plan.describe()
-    if plan.new_layers:
-        yield "", f"hidden layers are added in iterations {', '.join(map(str, plan.new_layers))}"
-    if plan.mix_up[1]:
-        yield "", f"the softmax is mixed up before iteration {plan.mix_up[0]:,}"
+    yield from (("", note) for note in plan.notes)
     yield "slots", counted(slots.number, slots.kind)
     if rounds := waves(plan.schedule, slots.number):
         idle = idle_share(plan.schedule, slots.number)

@@ -1,5 +1,6 @@
 """The driver's side of a set's forward pass: a job for each bundle, on whatever slots there are."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,16 @@ from orchestrator.decode import posteriors
 from orchestrator.decode.batching import bundles
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.store import FeatureSet
+from orchestrator.runtime.task import ModelTask
 from orchestrator.slots.pool import Job, Pool
+
+
+class ForwardTask(ModelTask):
+    work = "orchestrator.decode.forward:forward"
+
+    features: Path
+    bundle: int
+    output: Path
 
 
 class ForwardPass:
@@ -17,14 +27,11 @@ class ForwardPass:
         self._directory = experiment.posteriors(name)
         self._frames = [frames[np.concatenate(bundle)] for bundle in bundles(frames)]
         self._outputs = [posteriors.bundle_path(self._directory, each) for each in range(len(self._frames))]
-        payload = {
-            "task": "forward",
-            "model": str(experiment.final),
-            "features": str(experiment.features(name)),
-        }
-        logs = experiment.logs
+        task = partial(ForwardTask, model=experiment.final, features=experiment.features(name))
         self.jobs = [
-            Job({**payload, "bundle": bundle, "output": str(output)}, logs / f"forward.{name}.{bundle}.log")
+            Job(
+                task(bundle=bundle, output=output).payload(), experiment.logs / f"forward.{name}.{bundle}.log"
+            )
             for bundle, output in enumerate(self._outputs)
         ]
 

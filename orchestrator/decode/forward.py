@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.batching import bundles
+from orchestrator.decode.dispatch import ForwardTask
 from orchestrator.decode.posteriors import Bundle, write_posteriors
 from orchestrator.errors import KorchError
 from orchestrator.networks.base import Network
@@ -19,31 +20,29 @@ from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
 from orchestrator.slots.worker import JobContext
 
 
-def forward(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
+def forward(lane: Lane, task: ForwardTask, context: JobContext) -> dict[str, Any]:
     """One bundle of a set."""
-    matrices, frames = _score_bundle(lane, payload, context)
-    write_posteriors(Path(payload["output"]), matrices)
+    matrices, frames = _score_bundle(lane, task.model, task.features, task.bundle, context)
+    write_posteriors(task.output, matrices)
     return {"work": frames}
 
 
 def bundles_on_cpu(model: Path, features: Path) -> Callable[[int], Bundle]:
     """For a search that runs the network itself, as Kaldi's decoders do. It sums as a worker would."""
-    lane, payload = Lane(Device("cpu")), {"model": str(model), "features": str(features)}
+    lane = Lane(Device("cpu"))
     tune_for_cpu()
-    return lambda bundle: _score_bundle(lane, {**payload, "bundle": bundle}, JobContext())[0].items()
+    return lambda bundle: _score_bundle(lane, model, features, bundle, JobContext())[0].items()
 
 
 def _score_bundle(
-    lane: Lane, payload: Mapping[str, Any], context: JobContext
+    lane: Lane, model: Path, directory: Path, bundle: int, context: JobContext
 ) -> tuple[dict[str, Array], int]:
     """The scores by utterance, and the number of input frames."""
     # A pool that decodes runs no other task, so the weights stay as they were loaded.
-    network, description = lane.keep(
-        "final", payload["model"], lambda: lane.trained_network(payload["model"])
-    )
-    features = lane.features(payload["features"], description)
-    check_dimension(payload["features"], features.dim, description)
-    requests = lane.keep("bundles", features, lambda: bundles(features.frames))[payload["bundle"]]
+    network, description = lane.keep("final", model, lambda: lane.trained_network(model))
+    features = lane.features(directory, description)
+    check_dimension(directory, features.dim, description)
+    requests = lane.keep("bundles", features, lambda: bundles(features.frames))[bundle]
     scored = run_network(lane, network, features.__getitem__, requests, context)
     frames = int(features.frames[np.concatenate(requests)].sum())
     return {features.ids[row]: matrix for row, matrix in scored}, frames

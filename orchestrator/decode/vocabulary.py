@@ -8,6 +8,7 @@ from orchestrator.decode.graph import build_graph
 from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.options import Options
 from orchestrator.units.alphabet import Spelling
@@ -22,7 +23,7 @@ def prepare_search(
     lexicon = spelling.lexicon([*counts, *of_model])
     if options.search == "greedy":
         return write_spellings(lexicon, directory, counts)
-    tree = Tree.estimate(lexicon, text, options) if options.objective == "lfmmi" else None
+    tree = Tree.estimate(lexicon, text, ChainOptions.of(options)) if options.objective == "lfmmi" else None
     if lm:
         return build_graph(
             lexicon, lm, directory, counts, tree, {word: forms[0] for word, forms in of_model.items()}

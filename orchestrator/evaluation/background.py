@@ -19,11 +19,21 @@ from orchestrator.options import Options
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.train.plan import TrainingPlan
-from orchestrator.train.settings import job_settings
+from orchestrator.train.tasks import ValidateTask
 
 _MOST_FAILURES_IN_A_ROW = 3
 # They stay on the disk until the block is over.
 _MOST_PUT_OFF = 8
+
+
+class EvaluateTask(ValidateTask):
+    work = "orchestrator.evaluation.job:evaluate"
+
+    text: Path
+    graph: Path
+    grant: dict[str, float]
+    """What to measure. Where `sample` has no size for it yet, its seconds decide one."""
+    sample: dict[str, int]
 
 
 class BackgroundEvaluator:
@@ -180,19 +190,17 @@ class BackgroundEvaluator:
         self._budget.charge(self._iteration, {**measuring, OVERHEAD: overhead})
 
     def _payload(self, iteration: int, grant: Mapping[str, float]) -> dict[str, Any]:
-        experiment, options = self._experiment, self._options
-        return {
-            "task": "evaluate",
-            "model": str(self._checkpoints.model(iteration)),
-            "egs": str(experiment.egs),
-            "features": str(experiment.features(DEV)),
-            "text": str(experiment.data(DEV) / "text"),
-            "graph": str(experiment.graph),
-            "options": options.model_dump(mode="json"),
-            "grant": grant,
-            "sample": self._sample(),
-            **job_settings(options),
-        }
+        experiment = self._experiment
+        return EvaluateTask(
+            options=self._options,
+            model=self._checkpoints.model(iteration),
+            egs=experiment.egs,
+            features=experiment.features(DEV),
+            text=experiment.data(DEV) / "text",
+            graph=experiment.graph,
+            grant=dict(grant),
+            sample=self._sample(),
+        ).payload()
 
     def _sample(self) -> dict[str, int]:
         """That of the measurements so far, so that all compare. A record that names none was not limited."""

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from orchestrator.corpus.table import read_table
@@ -14,9 +13,9 @@ from orchestrator.decode.forward import run_network
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import middle_of_grid
 from orchestrator.egs.pieces import evenly_spaced
+from orchestrator.evaluation.background import EvaluateTask
 from orchestrator.evaluation.budget import OBJECTIVE, WER
 from orchestrator.features.store import FeatureSet
-from orchestrator.options import Options
 from orchestrator.runtime.cache import Lane
 from orchestrator.scoring.alignment import format_wer, score
 from orchestrator.slots.worker import JobContext
@@ -27,16 +26,15 @@ _FEWEST_UTTERANCES = 8
 _NARROW_MAX_ACTIVE = 1000
 
 
-def evaluate(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
-    """`grant` names what to measure. Where `sample` has no size for it yet, its seconds decide one."""
-    start, options = time.time(), Options(**payload["options"])
-    grant, sample = payload["grant"], dict(payload["sample"])
-    sample["of"] = len(FeatureSet(Path(payload["features"]), "none"))
+def evaluate(lane: Lane, task: EvaluateTask, context: JobContext) -> dict[str, Any]:
+    start, options = time.time(), task.options
+    grant, sample = task.grant, dict(task.sample)
+    sample["of"] = len(FeatureSet(task.features, "none"))
     most = min(sample["of"], options.wer_utterances)
     found: dict[str, Any] = {"wer": None, "errors": None}
 
     def objective_of(utterances: int) -> float:
-        return float(validate(lane, {**payload, "most_utterances": utterances}, context)["objective"])
+        return float(validate(lane, task, context, utterances)["objective"])
 
     began = time.process_time()
     if OBJECTIVE not in sample:
@@ -46,7 +44,7 @@ def evaluate(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dic
 
     if WER in grant:
         began = time.process_time()
-        errors_of = partial(_count_errors, lane, payload, options, context)
+        errors_of = partial(_count_errors, lane, task, context)
         if WER not in sample:
             narrow = min(options.max_active, _NARROW_MAX_ACTIVE)
             count = _affordable(partial(errors_of, narrow), grant[WER], most)
@@ -80,18 +78,17 @@ def _within(count: float, most: int) -> int:
 
 def _count_errors(
     lane: Lane,
-    payload: Mapping[str, Any],
-    options: Options,
+    task: EvaluateTask,
     context: JobContext,
     max_active: int,
     utterances: int,
 ) -> dict[str, Any]:
-    network, description = lane.trained_network(payload["model"])
-    features = lane.features(payload["features"], description)
-    text = lane.keep("text", payload["text"], lambda: read_table(Path(payload["text"]), str.split))
-    search = replace(Search.of(options), max_active=max_active)
-    searcher = lane.keep("searcher", (payload["graph"], search), lambda: search.open(Path(payload["graph"])))
-    weights = middle_of_grid(options)
+    network, description = lane.trained_network(task.model)
+    features = lane.features(task.features, description)
+    text = lane.keep("text", task.text, lambda: read_table(task.text, str.split))
+    search = replace(Search.of(task.options), max_active=max_active)
+    searcher = lane.keep("searcher", (task.graph, search), lambda: search.open(task.graph))
+    weights = middle_of_grid(task.options)
     rows = evenly_spaced(len(features), utterances)
     requests = [rows[chosen] for chosen in minibatches(features.frames[rows])]
     hypotheses = {}

@@ -54,7 +54,7 @@ def write_onnx(source: Path, path: Path) -> None:
     import onnxruntime
 
     with cpu_lane() as lane, torch.no_grad():
-        network, description = lane.trained_network(str(source))
+        network, description = lane.trained_network(source)
         random = np.random.default_rng(0)
         traced, *checked = (
             random.standard_normal((frames, description["feature_dim"]), np.float32)

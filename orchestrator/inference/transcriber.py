@@ -59,7 +59,7 @@ class Transcriber:
         self._model.require_trust(trust_code)
         self._searcher = self._model.search.open(self._model.graph)
         with cpu_lane() as lane:
-            self._network, self._description = lane.trained_network(str(self._model.network))
+            self._network, self._description = lane.trained_network(self._model.network)
         # Only the frame shift is taken from the stand-in, where the features are ready-made.
         self._config = self._model.features or FeatureConfig("mfcc")
 
@@ -106,7 +106,7 @@ class Transcriber:
                 cmvn = self._description["cmvn"]
                 index_given(Path(scratch), Path(path), utterances, ivectors, self._config, cmvn)
             with cpu_lane() as lane:
-                features = lane.features(scratch, self._description)
+                features = lane.features(Path(scratch), self._description)
             check_dimension(Path(path), features.dim, self._description)
             found = self._decode(features.__getitem__, minibatches(features.frames), times)
             return [Transcript(key, *found[row]) for row, key in enumerate(features.ids)]

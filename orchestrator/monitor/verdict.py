@@ -11,6 +11,7 @@ from orchestrator.experiment.timings import MERGE, SLOWEST_JOB, UNFILLED_WAVE, R
 from orchestrator.monitor.usage import HOST_BOUND, Usage, percent
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.options import option_fields
+from orchestrator.registry import OBJECTIVES
 from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
 from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
 from orchestrator.train.schedule import in_whole_waves
@@ -322,7 +323,9 @@ class _Judge:
         """What the steps run without, and what to do about it."""
         taken, options = self._usage.fast_paths, self._setting.options
         expected = {"graph": "a CUDA graph"}
-        if options.get("objective") != "ce":
+        if (objective := options.get("objective", OBJECTIVES.default)) in OBJECTIVES and OBJECTIVES[
+            objective
+        ].has_kernel:
             expected["kernel"] = "the forward-backward kernel"
         if taken is None or not (missing := [name for path, name in expected.items() if path not in taken]):
             return None

@@ -1,21 +1,39 @@
 """The networks that an objective can train, and their options. The modules beside this one need torch."""
 
+import pkgutil
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import KorchError
-from orchestrator.options import Options, Part, Section, option
+from orchestrator.options import Options, Part, Section, names_in, option
+from orchestrator.registry import NETWORKS
 
 if TYPE_CHECKING:
     from orchestrator.base.tensors import Array
+    from orchestrator.networks.base import Network
 
 
 class NetworkSpec(Part):
     module: str
     """The `Network`, as `module:Class`. Its description has the options of the group `network`."""
 
+    def network_class(self) -> "type[Network]":
+        found: type[Network] = pkgutil.resolve_name(self.module)
+        return found
+
     def after_merge(self, tensors: Mapping[str, "Array"]) -> None:
         """Mends a mean of models in place, if the weights have a constraint. The loop has no torch."""
+
+
+def network_options(options: Options) -> dict[str, Any]:
+    """They begin a model's description."""
+    return options.model_dump(
+        include={*names_in("network")} - options.unused() | {"frame_subsampling_factor"}
+    )
+
+
+def build_network(description: Mapping[str, Any]) -> "Network":
+    return NETWORKS[description["model"]].network_class()(description)
 
 
 class WidthOptions(Section):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base.tensors import Array
-from orchestrator.objectives.lfmmi.loss import chain_scores
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.noise import Noise
 
 _LAYERS_IN_A_DRAW = 8
@@ -33,12 +33,10 @@ class Dropout:
 
 
 def output_dim(description: Mapping[str, Any]) -> int:
-    """CTC has a blank besides its units, and LF-MMI two outputs for each pdf."""
-    return int(2 * description["num_pdfs"] if _is_chain(description) else len(description["units"]) + 1)
-
-
-def _is_chain(description: Mapping[str, Any]) -> bool:
-    return description.get("objective") == "lfmmi"
+    """`spare_outputs` is for finding the tensors whose shape follows this number."""
+    return OBJECTIVES[description["objective"]].output_dim(description) + int(
+        description.get("spare_outputs", 0)
+    )
 
 
 class Network(nn.Module):
@@ -57,7 +55,7 @@ class Network(nn.Module):
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__()
         self.subsampling: int = description["frame_subsampling_factor"]
-        self._chain, self._xent_weight = _is_chain(description), description.get("xent_score_weight", 0.0)
+        self.description = description
 
     @property
     def label_stride(self) -> int:
@@ -73,7 +71,7 @@ class Network(nn.Module):
 
     def scores(self, logits: Tensor) -> Tensor:
         """What the decoder reads."""
-        return chain_scores(logits, self._xent_weight) if self._chain else logits.log_softmax(2)
+        return OBJECTIVES[self.description["objective"]].criterion.scores(logits, self.description)
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Surrounds a step, for a network that draws random numbers of its own."""
@@ -95,6 +93,10 @@ class PlainNetwork(Network):
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
         self.register_buffer("input_scale", torch.ones(description["feature_dim"]))
+
+    def provenance(self) -> dict[str, Any]:
+        """What a first model adds to its description."""
+        return {}
 
     def initialise(self, generator: torch.Generator) -> None:
         for layer in self.modules():

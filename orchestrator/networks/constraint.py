@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from orchestrator.base.tensors import Array
 
-# Those of `tdnnf`, and neither their moments nor what a user's module happens to call so.
+# Those of `tdnnf`, and not their moments.
 _FACTOR = re.compile(r"layers\.\d+\.semi_orthogonal")
 
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.networks.base import Dropout, PlainNetwork, output_dim
-from orchestrator.networks.delays import layer_delays, speech_mask
-from orchestrator.networks.subsampling import FrontEnd
+from orchestrator.networks.tdnn import InputLayer, layer_delays, speech_mask
 
 _BYPASS_SCALE = 0.66
 _STEPS_BETWEEN_CONSTRAINTS = 4
@@ -21,7 +20,7 @@ class Tdnnf(PlainNetwork):
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
         width = description["hidden_dim"]
-        self.input = FrontEnd(description)
+        self.input = InputLayer(description)
         self.norm = nn.LayerNorm(width)
         delays = layer_delays(description["num_hidden_layers"])
         self.layers = nn.ModuleList(_Layer(width, description["bottleneck_dim"], delay) for delay in delays)

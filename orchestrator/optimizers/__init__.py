@@ -1,11 +1,24 @@
 """The optimisers inside a job, and their options. The modules beside this one need torch."""
 
-from orchestrator.options import Part, Section, option
+import pkgutil
+from typing import TYPE_CHECKING
+
+from orchestrator.options import Options, Part, Section, option
+from orchestrator.registry import OPTIMIZERS
+
+if TYPE_CHECKING:
+    from orchestrator.networks.base import Network
+    from orchestrator.optimizers.base import JobOptimizer
 
 
 class OptimizerSpec(Part):
     build: str
     """What makes the `JobOptimizer` from the network and the options, as `module:function`."""
+
+
+def build_optimizer(network: "Network", options: Options) -> "JobOptimizer":
+    built: JobOptimizer = pkgutil.resolve_name(OPTIMIZERS[options.optimizer].build)(network, options)
+    return built
 
 
 class MuonOptions(Section):
@@ -14,11 +27,11 @@ class MuonOptions(Section):
 
 
 class MuonSpec(OptimizerSpec):
-    build, sections = "orchestrator.optimizers.muon:build_muon", (MuonOptions,)
+    build, sections = "orchestrator.optimizers.muon:muon", (MuonOptions,)
 
 
 class AdamSpec(MuonSpec):
-    build = "orchestrator.optimizers.muon:build_adam"
+    build = "orchestrator.optimizers.muon:adam"
 
 
 class NaturalSgdOptions(Section):
@@ -36,4 +49,4 @@ class NaturalSgdSpec(OptimizerSpec):
 
 
 class SgdSpec(NaturalSgdSpec):
-    build = "orchestrator.optimizers.natural:build_sgd"
+    build = "orchestrator.optimizers.natural:sgd"

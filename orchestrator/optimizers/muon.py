@@ -11,7 +11,11 @@ from collections.abc import Collection, Hashable, Mapping
 from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from orchestrator.networks.base import PlainNetwork
+from orchestrator.optimizers import MuonOptions
+from orchestrator.options import Options
 
 _MOMENTUM = 0.9
 _SQUARES_DECAY = 0.98
@@ -21,6 +25,22 @@ _FIRST_FP16_LOSS_SCALE = 1024.0
 # An orthogonal matrix times this and the root of its longer side has entries as large as Adam's.
 _MUON_SCALE = 0.2
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def muon(network: PlainNetwork, options: Options) -> "Optimizer":
+    return adam(network, options, network.hidden_matrices())
+
+
+def adam(network: nn.Module, options: Options, but_for: Collection[str] = ()) -> "Optimizer":
+    own, on_gpu = MuonOptions.of(options), not next(network.parameters()).is_cpu
+    return Optimizer(
+        {key: value for key, value in network.named_parameters() if value.requires_grad},
+        but_for,
+        own.newton_schulz_steps,
+        own.weight_decay,
+        # Autocast gives cuDNN's recurrent layers fp16, whichever type it is asked for.
+        fp16_inside=on_gpu and any(isinstance(layer, nn.RNNBase) for layer in network.modules()),
+    )
 
 
 class Optimizer:
@@ -35,10 +55,11 @@ class Optimizer:
         parameters: Mapping[str, Tensor],
         orthogonalised: Collection[str],
         newton_schulz_steps: int = 5,
+        weight_decay: float = 0.0,
         *,
         fp16_inside: bool = False,
     ) -> None:
-        self._newton_schulz_steps = newton_schulz_steps
+        self._newton_schulz_steps, self._weight_decay = newton_schulz_steps, weight_decay
         self._scaled_dtypes = {torch.float16, torch.bfloat16} if fp16_inside else {torch.float16}
         by_shape: dict[torch.Size, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
@@ -65,8 +86,8 @@ class Optimizer:
             for name, part in zip(names, parts, strict=True)
         }
 
-    def start_job(self, steps: int, rate: float, weight_decay: float, dtype: torch.dtype) -> None:
-        self.steps, self._rate, self._weight_decay, self._dtype = steps, rate, weight_decay, dtype
+    def start_job(self, steps: int, rate: float, dtype: torch.dtype) -> None:
+        self.steps, self._rate, self._dtype = steps, rate, dtype
         self.loss_scale.fill_(_FIRST_FP16_LOSS_SCALE if dtype in self._scaled_dtypes else 1.0)
         for parameter in self._parameters.values():
             parameter.grad = None

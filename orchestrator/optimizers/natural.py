@@ -1,15 +1,17 @@
 """nnet2's optimiser: SGD on the summed gradient, with natural gradient and a cap on each layer's change."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from orchestrator.optimizers import NaturalSgdOptions
 from orchestrator.optimizers.affine import Affine
 from orchestrator.optimizers.preconditioner import Part, Preconditioner, finish_minibatch, reestimate
+from orchestrator.options import Options
 
 _ALWAYS_UPDATED_STEPS = 10
 
@@ -25,24 +27,25 @@ class _Gradient(NamedTuple):
 class NaturalSgd:
     """It stores nothing in a checkpoint: as in Kaldi, each job estimates its preconditioners afresh."""
 
-    def __init__(self, network: nn.Module, settings: Mapping[str, Any], *, natural: bool) -> None:
+    def __init__(self, network: nn.Module, options: Options, *, natural: bool = True) -> None:
+        settings = NaturalSgdOptions.of(options)
         layers = (module for module in network.modules() if isinstance(module, Affine))
         self._layers = [layer for layer in layers if layer.weight.requires_grad]
         self._settings, self._device = settings, self._layers[0].weight.device
         # At rank 0 a preconditioner changes nothing, which leaves plain SGD with the same cap.
-        self._ranks = [settings[f"precondition_rank_{side}"] if natural else 0 for side in ("in", "out")]
+        self._ranks = [settings.precondition_rank_in, settings.precondition_rank_out] if natural else [0, 0]
         self._rate = torch.zeros((), device=self._device)
-        caps = [settings["max_change_per_sample"] * layer.uses_per_label for layer in self._layers]
+        caps = [settings.max_change_per_sample * layer.uses_per_label for layer in self._layers]
         self._caps = torch.tensor(caps, device=self._device)
         # A graph that was captured in one precision may be replayed after a job in another.
         self._by_dtype: dict[torch.dtype, list[Preconditioner]] = {}
         self.state: dict[str, Tensor] = {}
 
-    def start_job(self, steps: int, rate: float, _weight_decay: float, dtype: torch.dtype, /) -> None:
+    def start_job(self, steps: int, rate: float, dtype: torch.dtype, /) -> None:
         self.steps = self._steps_before = steps
         self._rate.fill_(rate)
         if dtype not in self._by_dtype:
-            shared = self._settings["alpha"], self._settings["num_samples_history"], dtype, self._device
+            shared = self._settings.alpha, self._settings.num_samples_history, dtype, self._device
             self._by_dtype[dtype] = [
                 Preconditioner(dim, rank, *shared)
                 for outputs, inputs in (layer.weight.shape for layer in self._layers)
@@ -60,7 +63,7 @@ class NaturalSgd:
         self.steps += 1
         number = self.steps - self._steps_before
         later = number - _ALWAYS_UPDATED_STEPS
-        self._learns = any(self._ranks) and (later <= 0 or later % self._settings["update_period"] == 0)
+        self._learns = any(self._ranks) and (later <= 0 or later % self._settings.update_period == 0)
         return self._learns if number > 1 else None
 
     def backward(self, objective: Tensor, frames: Tensor) -> None:
@@ -90,7 +93,7 @@ class NaturalSgd:
         parts = (side for each in gradients for side in (each.inputs, each.derivatives))
         factors = finish_minibatch(dict(zip(self._preconditioners, parts, strict=True)))
         sizes = self._rate * factors[::2] * factors[1::2]
-        if self._settings["max_change_per_sample"]:
+        if self._settings.max_change_per_sample:
             products = torch._foreach_mul(
                 [part.norms for each in gradients for part in each.inputs],
                 [part.norms for each in gradients for part in each.derivatives],
@@ -104,3 +107,7 @@ class NaturalSgd:
     def end_step(self) -> None:
         if self._learns:
             reestimate(self._preconditioners)
+
+
+def sgd(network: nn.Module, options: Options) -> NaturalSgd:
+    return NaturalSgd(network, options, natural=False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -13,9 +13,11 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model, weights_of
 from orchestrator.features.given import open_features
 from orchestrator.features.store import FeatureSet
-from orchestrator.networks.base import Network
-from orchestrator.networks.build import build_network
+from orchestrator.registry import NETWORKS
 from orchestrator.runtime.device import Device
+
+if TYPE_CHECKING:
+    from orchestrator.networks.base import Network
 
 _Kept = TypeVar("_Kept")
 
@@ -42,19 +44,20 @@ class Lane:
         kept: _Kept = self._kept[kind][1]
         return kept
 
-    def features(self, directory: str, description: Mapping[str, Any]) -> FeatureSet:
+    def features(self, directory: Path, description: Mapping[str, Any]) -> FeatureSet:
         """As the network of this description reads them."""
         key = directory, description["cmvn"], description.get("norm_vars")
-        return self.keep("features", key, lambda: open_features(Path(directory), *key[1:]))
+        return self.keep("features", key, lambda: open_features(directory, *key[1:]))
 
-    def egs(self, directory: str, name: str) -> StoredEgs:
-        return self.keep("egs", (directory, name), lambda: StoredEgs(Path(directory), name))
+    def egs(self, directory: Path, name: str) -> StoredEgs:
+        return self.keep("egs", (directory, name), lambda: StoredEgs(directory, name))
 
-    def network(self, description: Mapping[str, Any]) -> Network:
-        return self.keep("network", description, lambda: build_network(description).to(self.device.torch))
+    def network(self, description: Mapping[str, Any]) -> "Network":
+        build = NETWORKS[description["model"]].network_class()
+        return self.keep("network", description, lambda: build(description).to(self.device.torch))
 
-    def trained_network(self, path: str) -> tuple[Network, dict[str, Any]]:
-        model = read_model(Path(path))
+    def trained_network(self, path: Path) -> tuple["Network", dict[str, Any]]:
+        model = read_model(path)
         network = self.network(model.fields["network"])
         shapes = [
             {name: each.shape for name, each in state.items()}

@@ -3,10 +3,9 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.corpus.audio import estimate_seconds
 from orchestrator.corpus.sampling import sampled_sum
@@ -14,6 +13,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.features.extract import estimate_bytes, matrix_shape
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.egs import write_graph_maker
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.recipe.resolve import ResolvedOptions, needs_download
@@ -24,7 +24,7 @@ from orchestrator.stages.pools import open_pool
 from orchestrator.staleness.run import Run
 from orchestrator.train.advice import Advice, Slots, advise, waves
 from orchestrator.train.plan import Amounts, plan_for
-from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.tasks import MeasureTask
 
 _FLOAT_BYTES = 4
 _LABEL_BYTES = 2
@@ -102,24 +102,23 @@ class Forecast:
         return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
 
     def measure(self) -> Cost:
-        """On one slot, at the network's last size and at that before a mix-up."""
+        """On one slot, at the network's last size and at that before it."""
         plan, options = self.plan, self._options
         last = len(plan.schedule) - 1
-        turn = plan.mix_up[0] if plan.mix_up[1] else 0
+        turn = max(plan.growth, default=0)
         settings = options.model_dump(include={"use_gpu", "hang_timeout"})
         request = SlotRequest(self._gpus and 1, 1, label="korch plan", announce=False, **settings)
         with (
             tempfile.TemporaryDirectory(prefix="korch-") as folder,
             open_pool(Experiment(Path(folder)), "plan", request, None) as pool,
         ):
-            payload = self._payload() | {"egs": folder}
             if options.objective == "lfmmi":
                 write_graph_maker(Path(folder), self._graph_maker)
             outcomes = [
                 outcome
                 for iteration in ([turn - 1, last] if turn else [last])
                 for outcome in list(
-                    pool.run([Job(payload | {"size": plan.size(iteration)}, Path(folder, "job.log"))])
+                    pool.run([Job(self._task(Path(folder), iteration).payload(), Path(folder, "job.log"))])
                 )
             ]
         seconds = 0.0
@@ -132,23 +131,23 @@ class Forecast:
         device = "CPU core" if final.device == "cpu" else "GPU"
         return Cost(seconds, device, *(final.result[name] for name in Cost._fields[2:]))
 
-    def _payload(self) -> dict[str, Any]:
+    def _task(self, egs: Path, iteration: int) -> MeasureTask:
         run = self._run
         first = run.inputs.sets[TRAIN][0]
         dim = matrix_shape(first.features, first)[1] if first.features else run.feature_config.dim
         ivectors = run.kaldi.given[TRAIN].ivectors if run.kaldi else {}
         ivector_dim = matrix_shape(ivectors[first.id], first)[1] if ivectors else 0
-        return {
-            "task": "measure",
-            "network": network_options(self._options),
-            **job_settings(self._options),
-            **self._options.model_dump(mode="json", include={"precision", "init_model"}),
-            **asdict(self.amounts),
-            "frames_per_job": self.plan.frames // self.plan.pieces_per_epoch,
-            "feature_dim": dim + ivector_dim,
-            "ivector_dim": ivector_dim,
-            "units": self._units(),
-        }
+        return MeasureTask(
+            options=self._options,
+            egs=egs,
+            size=self.plan.size(iteration),
+            utterances=self.amounts.utterances,
+            frames=self.amounts.frames,
+            frames_per_job=self.plan.frames // self.plan.pieces_per_epoch,
+            feature_dim=dim + ivector_dim,
+            ivector_dim=ivector_dim,
+            units=self._units(),
+        )
 
     def _units(self) -> int:
         if self._run.kaldi:
@@ -164,7 +163,9 @@ class Forecast:
         lexicon, text = self._run.lexicon, [each.words for each in self._run.inputs.sets[TRAIN]]
         assert lexicon
         known = sorted((words for words in text if lexicon.pronunciations.keys() >= set(words)), key=len)
-        return GraphMaker.estimate(lexicon, text, known[len(known) // 2] if known else (), self._options)
+        return GraphMaker.estimate(
+            lexicon, text, known[len(known) // 2] if known else (), ChainOptions.of(self._options)
+        )
 
     def _estimate_frames(self, name: str, utterances: Sequence[Utterance]) -> int:
         config = self._run.feature_config

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from orchestrator.base.console import say
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
-from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.networks.constraint import constrain
+from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.options import Options
+from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.train.merge import Mean
-from orchestrator.train.settings import job_settings
+from orchestrator.train.tasks import ValidateTask
 
 
 def candidate_sizes(models: int) -> list[int]:
@@ -23,11 +24,11 @@ def combine(
     experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
 ) -> None:
     """`features` says how the input is computed, so that the final model describes itself in full."""
-    _COMBINATIONS[options.objective](experiment, options, late, pool, features)
+    OBJECTIVES[options.objective].combine(experiment, options, late, pool, features)
     Checkpoints(experiment.models).clear_jobs()
 
 
-def _best_mean(
+def best_mean(
     experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
 ) -> None:
     """The mean of as many late models as does best on the dev set."""
@@ -40,13 +41,11 @@ def _best_mean(
             fields = {**model.fields, "features": features}
         mean.add(weights_of(model))
         if mean.count in sizes:
-            constrain(candidate := mean.value())
+            NETWORKS[options.model].after_merge(candidate := mean.value())
             write_model(checkpoints.candidate(mean.count), candidate, fields, durable=False)
 
-    payload = _payload("validate", experiment, options, DEV)
     jobs = [
-        Job({**payload, "model": str(checkpoints.candidate(size))}, experiment.logs / f"combine.{size}.log")
-        for size in sizes
+        validation(experiment, options, checkpoints.candidate(size), f"combine.{size}.log") for size in sizes
     ]
     objectives = {sizes[outcome.index]: outcome.result["objective"] for outcome in pool.run(jobs)}
     best = max(sizes, key=lambda size: objectives[size] if math.isfinite(objectives[size]) else -math.inf)
@@ -58,32 +57,6 @@ def _best_mean(
     )
 
 
-def _fitted_sum(
-    experiment: Experiment, options: Options, late: range, pool: Pool, _features: Mapping[str, Any]
-) -> None:
-    """nnet2's: a weight for each layer of each model, fitted on some training data. Features are Kaldi's."""
-    checkpoints = Checkpoints(experiment.models)
-    if options.num_epochs:
-        payload = _payload("fit_combination", experiment, options, TRAIN)
-        payload |= {
-            "models": [str(checkpoints.model(each)) for each in late],
-            "output": str(experiment.final),
-        }
-        payload["dev_features"] = str(experiment.features(DEV))
-        (fit,) = pool.run([Job(payload, experiment.logs / "combine.log")])
-        origin = f"combines the last {fit.result['models']} of {late[-1]} models"
-    else:
-        model = read_model(checkpoints.model(0))
-        write_model(experiment.final, model.tensors, model.fields, durable=True)
-        origin = f"is {options.init_model}"
-    payload = _payload("validate", experiment, options, DEV) | {"model": str(experiment.final)}
-    (outcome,) = pool.run([Job(payload, experiment.logs / "compute_prob_valid.final.log")])
-    say(f"{experiment.final} {origin}: dev objective {outcome.result['objective']:.4f}")
-
-
-def _payload(task: str, experiment: Experiment, options: Options, name: str) -> dict[str, Any]:
-    inputs = {"egs": str(experiment.egs), "features": str(experiment.features(name))}
-    return {"task": task, **inputs, **job_settings(options)}
-
-
-_COMBINATIONS = {"ctc": _best_mean, "ce": _fitted_sum, "lfmmi": _best_mean}
+def validation(experiment: Experiment, options: Options, model: Path, log: str) -> Job:
+    task = ValidateTask(options=options, egs=experiment.egs, features=experiment.features(DEV), model=model)
+    return Job(task.payload(), experiment.logs / log)

@@ -41,10 +41,10 @@ def choose_paths(stepper: Stepper, whole: Minibatch, splits: int, restart: Calla
         stepper.attempt(path, fault)
         restore()
 
-    settings, network, minibatch = stepper.settings, stepper.network, next(whole.split(splits))
+    network, minibatch = stepper.network, next(whole.split(splits))
     if stepper.kernel_objective:
         check(KERNEL, lambda: (_kernel_difference(stepper, minibatch), _KERNEL_TOLERANCE))
-    if network.runs_in_16_bits and DTYPES[settings["precision"]].itemsize == 2 and not settings["compile"]:
+    if network.runs_in_16_bits and DTYPES[stepper.precision].itemsize == 2 and not stepper.options.compile:
         check(FUSED, lambda: (_fused_difference(stepper, minibatch), _FUSED_TOLERANCE))
     # A graph holds its memory for good, which a card that splits minibatches cannot spare. And the plain sums
     # over paths read their lengths on the host.

@@ -7,7 +7,6 @@ import contextlib
 import mmap
 import weakref
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.runtime.cache import to_host
 from orchestrator.train.merge_parts import checksums_of_parts
+from orchestrator.train.tasks import TrainTask
 
 # One for the loop to add up, while the next job's model goes into the other.
 _OUTBOXES = 2
@@ -34,38 +34,36 @@ class Handover:
         self._starts = Attachments()
         self._outboxes: list[SharedTensors] = []
 
-    def start_model(self, payload: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+    def start_model(self, task: TrainTask) -> tuple[dict[str, Array], dict[str, Any]]:
         """Its tensors, which other workers may be reading too, and its fields."""
-        if not (start := payload.get("start")):
-            model = read_model(Path(payload["model"]))
+        if not (start := task.start):
+            model = read_model(task.model)
             return model.tensors, model.fields
-        if not (shared := self._starts.get(start["address"])):
-            raise KorchError(f"a worker cannot open {start['address'][0]}, the memory of the training loop.")
-        return shared.tensors, start["fields"]
+        if not (shared := self._starts.get(start.address)):
+            raise KorchError(f"a worker cannot open {start.address[0]}, the memory of the training loop.")
+        return shared.tensors, start.fields
 
     def give(
         self,
         state: Mapping[str, Tensor],
         fields: Mapping[str, Any],
-        payload: Mapping[str, Any],
+        task: TrainTask,
         seconds: float,
     ) -> tuple[dict[str, Any], bool]:
         """After a job of so many seconds. Returns where the loop finds the model, and if it may be finite.
 
         Models in memory are checked only in their sum.
         """
-        terms = payload.get("shared")
-        if terms and seconds < terms["seconds"] and (outbox := self._free_outbox(state, terms["mark"])):
+        terms = task.shared
+        if terms and seconds < terms.seconds and (outbox := self._free_outbox(state, terms.mark)):
             copy_state({name: torch.from_numpy(each) for name, each in outbox.tensors.items()}, state)
             if _is_on_gpu(state):
                 torch.cuda.current_stream().synchronize()
-            outbox.mark = terms["mark"]
+            outbox.mark = terms.mark
             return {"shared": {"address": outbox.address, "fields": fields}}, True
         tensors = to_host(state)
-        result: dict[str, Any] = {
-            "checksum": write_model(Path(payload["output"]), tensors, fields, durable=False)
-        }
-        if parts := payload.get("parts"):
+        result: dict[str, Any] = {"checksum": write_model(task.output, tensors, fields, durable=False)}
+        if parts := task.parts:
             result["parts"] = checksums_of_parts(tensors, parts)
         return result, all(np.isfinite(tensor).all() for tensor in tensors.values())
 

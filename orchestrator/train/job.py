@@ -1,75 +1,69 @@
-"""The worker's side of training. A job is a pure function of its payload and the files that it names."""
+"""The worker's side of training."""
 
 import math
 import time
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from orchestrator.experiment.model_file import OPTIMIZER_PREFIX, write_model
-from orchestrator.experiment.paths import DEV
+from orchestrator.experiment.paths import DEV, TRAIN
+from orchestrator.networks import build_network
 from orchestrator.networks.base import Network
-from orchestrator.networks.build import build_network, network_class
-from orchestrator.objectives.losses import OBJECTIVES
-from orchestrator.optimizers.build import JobOptimizer, build_optimizer
+from orchestrator.optimizers import build_optimizer
+from orchestrator.optimizers.base import JobOptimizer
+from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.runtime.cache import Lane, load, to_host
 from orchestrator.runtime.compiling import compile_layers
 from orchestrator.runtime.device import DTYPES
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.examples import open_examples
 from orchestrator.train.handover import Handover, copy_state
-from orchestrator.train.start import first_model
 from orchestrator.train.step import run_steps
+from orchestrator.train.tasks import InitTask, TrainTask, ValidateTask
 
-Payload = Mapping[str, Any]
 
-
-def initialise(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
-    description, weights = first_model(lane, payload, context)
+def initialise(lane: Lane, task: InitTask, context: JobContext) -> dict[str, Any]:
+    description, weights = OBJECTIVES[task.options.objective].criterion.first_model(lane, task, context)
     network = build_network(description)
     load(network.state_dict(), weights)
-    state = to_host(model_state(network, build_optimizer(network, description, payload["settings"])))
-    precision = lane.device.choose_precision(payload["precision"])
+    state = to_host(model_state(network, build_optimizer(network, task.options)))
+    precision = lane.device.choose_precision(task.options.precision)
     fields = {"network": description, "precision": precision, "steps": 0}
-    write_model(Path(payload["output"]), state, fields, durable=True)
+    write_model(task.output, state, fields, durable=True)
     parameters = sum(parameter.numel() for parameter in network.parameters())
     context.log(f"{parameters} parameters\n{network}")
     return {"parameters": parameters, "precision": precision}
 
 
-def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
+def train(lane: Lane, task: TrainTask, context: JobContext) -> dict[str, Any]:
     context.begin(LOAD)
-    began, handover = time.monotonic(), lane.keep("handover", None, Handover)
+    began, options, handover = time.monotonic(), task.options, lane.keep("handover", None, Handover)
     description, start, steps = lane.keep(
-        "start", (payload["parent"], payload["size"]), lambda: _start(lane, handover, payload)
+        "start", (task.parent, task.size), lambda: _start(lane, handover, task)
     )
     network = lane.network(description).train()
-    if payload["compile"]:
+    if options.compile:
         lane.keep("compiled", network, lambda: compile_layers(network))
-    optimizer = lane.keep("optimizer", network, lambda: build_optimizer(network, description, payload))
+    optimizer = lane.keep("optimizer", (network, options), lambda: build_optimizer(network, options))
     copy_state(model_state(network, optimizer), start)
-    optimizer.start_job(
-        steps, payload["learning_rate"], payload["weight_decay"], DTYPES[payload["precision"]]
-    )
+    optimizer.start_job(steps, task.learning_rate, DTYPES[task.precision])
 
     context.begin(INPUT)
-    lane.use_readers(payload.get("num_readers", 1))
-    examples = open_examples(lane, payload, description, network)
-    minibatches, frames = examples.piece(payload["piece"], payload["pieces_per_epoch"], payload["minibatch"])
+    lane.use_readers(options.num_readers)
+    examples = OBJECTIVES[options.objective].criterion.examples(lane, task, network, TRAIN)
+    minibatches, frames = examples.piece(task.piece, task.pieces_per_epoch, task.minibatch)
     context.begin(COMPUTE)
-    total, outputs = run_steps(lane, network, optimizer, minibatches, description, payload, context)
+    total, outputs = run_steps(lane, network, optimizer, minibatches, task, context)
 
     objective = total.item() / outputs
     context.begin(SAVE)  # not sooner: reading the objective waits for the steps that a GPU has yet to compute
-    fields = {"network": description, "precision": payload["precision"], "steps": optimizer.steps}
-    model, finite = handover.give(model_state(network, optimizer), fields, payload, time.monotonic() - began)
+    fields = {"network": description, "precision": task.precision, "steps": optimizer.steps}
+    model, finite = handover.give(model_state(network, optimizer), fields, task, time.monotonic() - began)
     context.log(
-        f"piece {payload['piece']}: {optimizer.steps - steps} minibatches at learning rate "
-        f"{payload['learning_rate']:.4g} in {payload['precision']}\n"
+        f"piece {task.piece}: {optimizer.steps - steps} minibatches at learning rate "
+        f"{task.learning_rate:.4g} in {task.precision}\n"
         f"Overall average objective function is {objective:.6g} over {outputs} output frames"
     )
     return {
@@ -84,27 +78,27 @@ def train(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def validate(lane: Lane, payload: Payload, context: JobContext) -> dict[str, Any]:
-    network, description = lane.trained_network(payload["model"])
-    objective = OBJECTIVES[description["objective"]]
+def validate(lane: Lane, task: ValidateTask, context: JobContext, most: int | None = None) -> dict[str, Any]:
+    network, description = lane.trained_network(task.model)
+    criterion = OBJECTIVES[description["objective"]].criterion
     total, outputs = torch.zeros((), device=lane.device.torch), 0
-    for minibatch in open_examples(lane, payload, description, network, DEV).whole():
+    for minibatch in criterion.examples(lane, task, network, DEV).whole(most):
         for part in minibatch.split(context.splits):
-            total += objective(network(part.features, part.output_frames), part)
+            total += criterion.loss(network(part.features, part.output_frames), part)
         outputs += sum(minibatch.output_counts)
         context.heartbeat()
     context.log(f"The dev objective is {total.item() / outputs:.6g} over {outputs} output frames")
     return {"objective": total.item() / outputs}
 
 
-def _start(lane: Lane, handover: Handover, payload: Payload) -> tuple[dict[str, Any], dict[str, Tensor], int]:
+def _start(lane: Lane, handover: Handover, task: TrainTask) -> tuple[dict[str, Any], dict[str, Tensor], int]:
     """It stays on the device for all the jobs of an iteration.
 
     Each of them grows the model alike, so a checkpoint never holds an untrained layer.
     """
-    tensors, fields = handover.start_model(payload)
-    network = network_class(fields["network"])
-    description, tensors = network.grown(fields["network"], tensors, payload["size"], payload["seed"])
+    tensors, fields = handover.start_model(task)
+    network = NETWORKS[task.options.model].network_class()
+    description, tensors = network.grown(fields["network"], tensors, task.size, task.options.seed)
     start = {name: torch.from_numpy(tensor).to(lane.device.torch) for name, tensor in tensors.items()}
     return description, start, fields["steps"]
 

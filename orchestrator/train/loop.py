@@ -25,15 +25,15 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.experiment.timings import Accountant
-from orchestrator.networks.constraint import constrain
 from orchestrator.options import Options
+from orchestrator.registry import NETWORKS
 from orchestrator.slots.pool import Job, Outcome, Pool
 from orchestrator.slots.timesheet import Timesheet
 from orchestrator.train.merge import Lent, Merger, Tensors, choose_jobs, find_bad_jobs
 from orchestrator.train.merge_parts import count_parts, join_parts
 from orchestrator.train.plan import TrainingPlan
 from orchestrator.train.schedule import Iteration
-from orchestrator.train.settings import job_settings, network_options
+from orchestrator.train.tasks import InitTask, Lending, MergePartTask, SharedModel, TrainTask
 
 _MOST_FALLBACKS = 3
 # A shorter job is cheaper to run again after a kill than to force onto the disk.
@@ -83,7 +83,11 @@ class Trainer:
         self._watcher = watcher
         self._accountant = accountant or Accountant(experiment, Timesheet())
         self._checkpoints = Checkpoints(experiment.models)
-        self._inputs = {"egs": str(experiment.egs), "features": str(experiment.features(TRAIN))}
+        self._inputs: dict[str, Any] = {
+            "options": options,
+            "egs": experiment.egs,
+            "features": experiment.features(TRAIN),
+        }
         self._in_memory = latency.VARIABLE not in os.environ and can_share()
         self._merger, self._outboxes = Merger(shared=self._in_memory), Attachments()
         self._slots = plan.most_jobs  # until an iteration has shown how many there are
@@ -161,16 +165,9 @@ class Trainer:
             return None
 
     def _initialise(self) -> TensorFile:
-        payload = {
-            "task": "initialise",
-            **self._inputs,
-            **self._options.model_dump(mode="json", include={"seed", "precision", "init_model"}),
-            "network": network_options(self._options),
-            "settings": job_settings(self._options),
-            "output": str(self._checkpoints.model(0)),
-        }
+        payload = InitTask(**self._inputs, output=self._checkpoints.model(0)).payload()
         (outcome,) = self._pool.run([Job(payload, self._experiment.logs / "nnet_init.log")])
-        verb = "starts with" if self._plan.grows else "has"
+        verb = "starts with" if len(self._plan.growth) > 1 else "has"
         text = "the network {verb} {parameters:,} parameters, and trains in {precision}"
         say(text.format(verb=verb, **outcome.result))
         return read_model(self._checkpoints.model(0))
@@ -216,7 +213,7 @@ class Trainer:
         for job, record in records.items():
             self._merger.offer(job, record["objective"], self._checkpoints.job_model(row.iteration, job))
         ran, waiting = [], [job for job in range(1, row.jobs + 1) if job not in records]
-        shared = {"mark": self._mark, "seconds": _KEEP_JOBS_LONGER_THAN_SECONDS} if self._in_memory else None
+        shared = Lending(self._mark, _KEEP_JOBS_LONGER_THAN_SECONDS) if self._in_memory else None
         while True:
             for outcome in self._pool.run([self._job(row, job, shared=shared) for job in waiting]):
                 job = waiting[outcome.index]
@@ -243,45 +240,33 @@ class Trainer:
         chosen = self._judge(row, records)
         self._accountant.merging()
         paths = [self._checkpoints.part(row.iteration, part) for part in range(parts)]
-        payloads = [
-            {
-                "task": "merge_part",
-                "models": [str(self._checkpoints.job_model(row.iteration, job)) for job in chosen],
-                "checksums": [checksums[job][part] for job in chosen],
-                "part": part,
-                "parts": parts,
-                "output": str(path),
-            }
-            for part, path in enumerate(paths)
-        ]
-        list(
-            self._pool.run(
-                [Job(each, self._experiment.logs / f"merge.{each['part']}.log") for each in payloads]
-            )
-        )
+        models = [self._checkpoints.job_model(row.iteration, job) for job in chosen]
+        jobs = []
+        for part, path in enumerate(paths):
+            sums = [checksums[job][part] for job in chosen]
+            task = MergePartTask(models=models, checksums=sums, part=part, parts=parts, output=path)
+            jobs.append(Job(task.payload(), self._experiment.logs / f"merge.{part}.log"))
+        list(self._pool.run(jobs))
         return list(records.values()), *join_parts(paths)
 
     def _log(self, row: Iteration, job: int) -> Path:
         return self._experiment.logs / f"train.{row.iteration}.{job}.log"
 
     def _job(self, row: Iteration, job: int, **handover: Any) -> Job:
-        payload = {
-            "task": "train",
+        task = TrainTask(
             **self._inputs,
-            **job_settings(self._options),
-            "size": self._plan.size(row.iteration),
-            "model": str(self._checkpoints.model(row.iteration)),
-            "output": str(self._checkpoints.job_model(row.iteration, job)),
-            "piece": row.first_piece + job - 1,
-            "pieces_per_epoch": self._plan.pieces_per_epoch,
-            "minibatch": row.minibatch,
-            "num_readers": self._options.num_readers,
-            "learning_rate": row.learning_rate,
-            "precision": self._precision,
+            size=self._plan.size(row.iteration),
+            model=self._checkpoints.model(row.iteration),
+            output=self._checkpoints.job_model(row.iteration, job),
+            piece=row.first_piece + job - 1,
+            pieces_per_epoch=self._plan.pieces_per_epoch,
+            minibatch=row.minibatch,
+            learning_rate=row.learning_rate,
+            precision=self._precision,
             **handover,
             **self._start,
-        }
-        return Job(payload, self._log(row, job))
+        )
+        return Job(task.payload(), self._log(row, job))
 
     def _model_of(self, row: Iteration, job: int, outcome: Outcome) -> Path | Lent | None:
         """None if it was in the memory of a worker that has died since."""
@@ -344,7 +329,7 @@ class Trainer:
 
     def _advance(self, row: Iteration, mean: Tensors, fields: Record) -> None:
         following = row.iteration + 1
-        constrain(mean)
+        NETWORKS[self._options.model].after_merge(mean)
         self._accountant.saving()
         # So a kill loses at most this iteration, and the next may overwrite the mean before this one.
         self._finish_tidying()
@@ -355,7 +340,7 @@ class Trainer:
         # The checksum is not waited for: a worker only needs to tell this model from its last.
         self._start = {"parent": secrets.token_hex(8)}
         if self._merger.memory:
-            self._start["start"] = {"address": self._merger.memory.address, "fields": fields}
+            self._start["start"] = SharedModel(self._merger.memory.address, fields)
         # Whether to stop is known once the watcher has been offered the checkpoint.
         if not self._merger.memory or self._options.early_stopping:
             saved.result()

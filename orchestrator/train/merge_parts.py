@@ -15,6 +15,7 @@ from orchestrator.experiment.model_file import FORMAT_VERSION, read_model, write
 from orchestrator.experiment.timings import MERGE
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.merge import Mean
+from orchestrator.train.tasks import MergePartTask
 
 # Writing the parts and reading them back takes as long as adding so many models.
 _COST_IN_MODELS = 2
@@ -31,16 +32,16 @@ def checksums_of_parts(tensors: Mapping[str, Array], parts: int) -> list[str]:
     return [checksum_of(part_of(tensors, part, parts), {}) for part in range(parts)]
 
 
-def merge_part(_lane: object, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
+def merge_part(_lane: object, task: MergePartTask, context: JobContext) -> dict[str, Any]:
     context.begin(MERGE)
     mean = Mean()
-    for path, checksum in zip(map(Path, payload["models"]), payload["checksums"], strict=True):
-        tensors, shapes, fields = read_part(path, FORMAT_VERSION, payload["part"], payload["parts"])
+    for path, checksum in zip(task.models, task.checksums, strict=True):
+        tensors, shapes, fields = read_part(path, FORMAT_VERSION, task.part, task.parts)
         if checksum_of(tensors, {}) != checksum:
             raise DamagedFileError(path, "its content does not match its checksum")
         mean.add(tensors)
         context.heartbeat()
-    write_model(Path(payload["output"]), mean.value(), {"shapes": shapes, "model": fields}, durable=False)
+    write_model(task.output, mean.value(), {"shapes": shapes, "model": fields}, durable=False)
     return {"work": 0}
 
 

@@ -1,6 +1,6 @@
 """A job's steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,15 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from orchestrator.networks.base import Network
-from orchestrator.optimizers.build import JobOptimizer
+from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES
 from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.fast_paths import choose_paths
-from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, SETTINGS, Stepper
-
-Payload = Mapping[str, Any]
+from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, Stepper
+from orchestrator.train.tasks import Steps
 
 _MOST_CRASHES = 2
 
@@ -26,18 +25,16 @@ def run_steps(
     network: Network,
     optimizer: JobOptimizer,
     minibatches: Iterable[Minibatch],
-    description: Payload,
-    payload: Payload,
+    job: Steps,
     context: JobContext,
 ) -> tuple[Tensor, int]:
     """The summed objective and its output frames. Only a worker's first job waits for the device."""
-    settings = {name: payload[name] for name in SETTINGS}
-    parts = network, optimizer, description["objective"], settings
+    parts = network, optimizer, job.options, job.precision
     stepper = lane.keep("stepper", parts, lambda: Stepper(lane.device, *parts))
     # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
-    seed = int(np.random.default_rng([payload["seed"], payload["piece"], 1]).integers(2**62))
+    seed = int(np.random.default_rng([job.options.seed, job.piece, 1]).integers(2**62))
     stepper.start_job(seed)
-    outputs, wanted = 0, lane.has_fast_paths and payload["fast_paths"]
+    outputs, wanted = 0, lane.has_fast_paths and job.options.fast_paths
     # A fault on the card spoils the whole process, so only the next attempt can avoid it.
     if wanted and context.crashes >= _MOST_CRASHES:
         stepper.checked = True
@@ -45,7 +42,7 @@ def run_steps(
     for minibatch in context.awaiting(minibatches):
         if wanted and not stepper.checked:
             stepper.checked = True
-            restart = partial(_restart, stepper, optimizer.steps, seed, payload)
+            restart = partial(_restart, stepper, optimizer.steps, seed, job)
             choose_paths(stepper, minibatch, context.splits, restart)
         stepper.step(minibatch, context.splits)
         outputs += sum(minibatch.output_counts)
@@ -54,9 +51,8 @@ def run_steps(
     return stepper.total.clone(), outputs
 
 
-def _restart(stepper: Stepper, steps: int, seed: int, payload: Payload) -> None:
-    rates = payload["learning_rate"], payload["weight_decay"]
-    stepper.optimizer.start_job(steps, *rates, DTYPES[payload["precision"]])
+def _restart(stepper: Stepper, steps: int, seed: int, job: Steps) -> None:
+    stepper.optimizer.start_job(steps, job.learning_rate, DTYPES[job.precision])
     stepper.start_job(seed)
 
 

@@ -1,6 +1,6 @@
 """One step of training: augmentation, forward pass, objective, backward pass and update."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from orchestrator.base.console import warn
 from orchestrator.networks.base import Dropout, Network
-from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
-from orchestrator.optimizers.build import JobOptimizer
+from orchestrator.optimizers.base import JobOptimizer
+from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.augment import spec_augment
 from orchestrator.runtime.buckets import Bucket, Buckets
 from orchestrator.runtime.casts import call_in
@@ -24,8 +25,6 @@ from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceLostError, OutOfMemoryError
 
 KERNEL, FUSED, GRAPH = "kernel", "fused", "graph"
-SETTINGS = ("precision", "dropout", "frequency_mask", "time_mask", "compile")
-"""All that a stepper reads of a job's payload. Its graphs hold them as constants."""
 
 _NAMES = {KERNEL: "the objective's Triton kernel", FUSED: "casting in one launch", GRAPH: "the CUDA graph"}
 
@@ -38,11 +37,14 @@ class Stepper:
         device: Device,
         network: Network,
         optimizer: JobOptimizer,
-        objective: str,
-        settings: Mapping[str, Any],
+        options: Options,
+        precision: str,
     ) -> None:
-        self.device, self.network, self.optimizer, self.settings = device, network, optimizer, settings
-        self.plain_objective, self.kernel_objective = OBJECTIVES[objective], KERNEL_OBJECTIVES.get(objective)
+        """Its graphs hold the options as constants."""
+        self.device, self.network, self.optimizer = device, network, optimizer
+        self.options, self.precision = options, precision
+        criterion = OBJECTIVES[options.objective].criterion
+        self.plain_objective, self.kernel_objective = criterion.loss, criterion.kernel
         self.paths: set[str] = set()
         self.fallbacks: list[str] = []
         self.checked = False
@@ -77,17 +79,15 @@ class Stepper:
         return _held_in(bucket, minibatch) if bucket else minibatch
 
     def logits(self, part: Minibatch, first_row: int = 0) -> Tensor:
-        settings, features = self.settings, part.features
+        options, features = self.options, part.features
         noise = Noise(self._seed, range(first_row, first_row + len(features)))
-        if settings["frequency_mask"] or settings["time_mask"]:
+        if options.frequency_mask or options.time_mask:
             lengths = part.output_frames * self.network.subsampling
-            features = spec_augment(
-                features, lengths, settings["frequency_mask"], settings["time_mask"], noise
-            )
-        rest = part.output_frames, Dropout(settings["dropout"], noise) if settings["dropout"] else None
+            features = spec_augment(features, lengths, options.frequency_mask, options.time_mask, noise)
+        rest = part.output_frames, Dropout(options.dropout, noise) if options.dropout else None
         if FUSED in self.paths:
-            return call_in(DTYPES[settings["precision"]], self.network, features, *rest)
-        with self.device.autocast(settings["precision"]):
+            return call_in(DTYPES[self.precision], self.network, features, *rest)
+        with self.device.autocast(self.precision):
             logits: Tensor = self.network(features, *rest)
         return logits
 
@@ -132,7 +132,7 @@ class Stepper:
         for part in minibatch.split(splits) if splits > 1 else [minibatch]:
             value = self.objective(self.logits(part, first_row), part)
             # Compiled layers compile their backward pass when it first runs.
-            with compilers_turn() if self.settings["compile"] else nullcontext():
+            with compilers_turn() if self.options.compile else nullcontext():
                 self.optimizer.backward(value, frames)
             self.total += value.detach()
             first_row += len(part.features)

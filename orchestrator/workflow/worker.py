@@ -1,5 +1,6 @@
 """The resident worker: `python -m orchestrator.workflow.worker EXP STEP`. It runs the jobs of one slot."""
 
+import pkgutil
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,30 +9,15 @@ from typing import Any
 
 from orchestrator.base.heap import keep_freed_memory
 from orchestrator.base.latency import await_file
-from orchestrator.decode.forward import forward
-from orchestrator.evaluation.job import evaluate
 from orchestrator.experiment.paths import Experiment
-from orchestrator.objectives.nnet2.combine import fit_combination
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import Device, naming_faults
+from orchestrator.runtime.task import read_task
 from orchestrator.slots.stopwatch import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
 from orchestrator.stages.visibility import await_inputs
-from orchestrator.train import job
-from orchestrator.train.measure import measure
-from orchestrator.train.merge_parts import merge_part
-
-TASKS = {
-    "initialise": job.initialise,
-    "train": job.train,
-    "merge_part": merge_part,
-    "validate": job.validate,
-    "fit_combination": fit_combination,
-    "forward": forward,
-    "measure": measure,
-    "evaluate": evaluate,
-}
+from orchestrator.train import job  # noqa: F401 (imported here, it is no part of the first job's time)
 
 
 def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
@@ -48,11 +34,13 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
 
         def handle(payload: dict[str, Any], context: JobContext) -> dict[str, Any]:
             context.begin(LOAD)
-            for model in [payload["model"]] if "model" in payload else payload.get("models", []):
-                await_file(Path(model))
+            task = read_task(payload)
+            work: Callable[..., dict[str, Any]] = pkgutil.resolve_name(task.work)
+            for model in task.awaited():
+                await_file(model)
             context.begin(COMPUTE)
             with naming_faults():
-                return TASKS[payload["task"]](lane, payload, context)
+                return work(lane, task, context)
 
         return handle
 

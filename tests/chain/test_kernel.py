@@ -23,7 +23,8 @@ from torch.nn import functional
 
 from benchmarks.made_up import made_up_graphs
 from orchestrator.objectives.lfmmi.batches import Supervisor
-from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
+from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime import path_sums
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.forward_backward import PackedDenominator
@@ -65,7 +66,9 @@ def example(name, labels=None, lengths=LENGTHS, maker=None, device="cpu", **sett
     labels = [np.array(each, int) for each in labels or LABELS[name]]
     minibatch = collate([np.zeros((each, 1), np.float32) for each in lengths], labels, 1, device)
     if name == "lfmmi":
-        minibatch = Supervisor(maker, SETTINGS | settings, device).supervise(minibatch, labels)
+        minibatch = Supervisor(maker, Options(objective="lfmmi", **SETTINGS | settings), device).supervise(
+            minibatch, labels
+        )
     shape = len(lengths), max(lengths) + 1, 2 * maker.tree.num_pdfs
     logits = 2 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return device.put(logits), minibatch.to(device)
@@ -79,8 +82,8 @@ def evaluate(objective, logits, minibatch):
 
 
 def compare(name, logits, minibatch, tolerance=1e-5):
-    value, gradient = evaluate(KERNEL_OBJECTIVES[name], logits, minibatch)
-    expected = evaluate(OBJECTIVES[name], logits, minibatch)
+    value, gradient = evaluate(OBJECTIVES[name].criterion.kernel, logits, minibatch)
+    expected = evaluate(OBJECTIVES[name].criterion.loss, logits, minibatch)
     torch.testing.assert_close(value, expected[0], atol=1e-4, rtol=1e-5)
     torch.testing.assert_close(gradient, expected[1], atol=tolerance, rtol=tolerance)
 
@@ -109,18 +112,20 @@ def test_scores_out_of_range_with_the_least_leak_and_a_phone_that_the_denominato
 
 def check_padding(name):
     logits, minibatch = example(name, LABELS[name][2:], [3])
-    value, gradient = evaluate(OBJECTIVES[name], logits, minibatch)
+    value, gradient = evaluate(OBJECTIVES[name].criterion.loss, logits, minibatch)
     padded = {
         field: functional.pad(tensor, [0, more] * (tensor.dim() - 1) + [0, 1])
         for more, (field, tensor) in enumerate(minibatch.tensors().items(), 1)
     }
     minibatch = replace(minibatch, **padded, frame_counts=None, output_counts=None, label_counts=None)
-    found = evaluate(KERNEL_OBJECTIVES[name], functional.pad(logits, [0, 0, 0, 2, 0, 1], value=7), minibatch)
+    found = evaluate(
+        OBJECTIVES[name].criterion.kernel, functional.pad(logits, [0, 0, 0, 2, 0, 1], value=7), minibatch
+    )
     torch.testing.assert_close(found, (value, functional.pad(gradient, [0, 0, 0, 2, 0, 1])))
     assert not found[1][1].any() and not found[1][0, 3:].any()
 
 
-@pytest.mark.parametrize("name", KERNEL_OBJECTIVES)
+@pytest.mark.parametrize("name", LABELS)
 def test_zeros_at_the_end_of_any_dimension_change_nothing(interpreted, name):
     interpreted(check_padding, name)
 
@@ -128,11 +133,11 @@ def test_zeros_at_the_end_of_any_dimension_change_nothing(interpreted, name):
 def check_nan(name):
     logits, minibatch = example(name, LABELS[name][2:], [2])
     logits[0, 1] = torch.nan
-    value, gradient = evaluate(KERNEL_OBJECTIVES[name], logits, minibatch)
+    value, gradient = evaluate(OBJECTIVES[name].criterion.kernel, logits, minibatch)
     assert value.isnan() and gradient[0, 1].isnan().any()
 
 
-@pytest.mark.parametrize("name", KERNEL_OBJECTIVES)
+@pytest.mark.parametrize("name", LABELS)
 def test_a_diverged_network_shows_in_the_value_and_the_gradient(interpreted, name):
     interpreted(check_nan, name)
 
@@ -190,11 +195,11 @@ def test_a_den_fst_of_kaldi_gives_that_sum_too_and_hardly_grows(interpreted, sha
     assert pdfs.shape[1] < 1.05 * fst.num_states
 
 
-@pytest.mark.parametrize("name", KERNEL_OBJECTIVES)
+@pytest.mark.parametrize("name", LABELS)
 def test_an_objective_is_a_few_operators_that_read_nothing_back(name):
     logits, minibatch = example(name, lengths=[500, 9, 9], device="meta")
     with Recording() as recording:
-        _, gradient = evaluate(KERNEL_OBJECTIVES[name], logits.bfloat16(), minibatch)
+        _, gradient = evaluate(OBJECTIVES[name].criterion.kernel, logits.bfloat16(), minibatch)
     assert gradient.shape == logits.shape
     assert len([operator for operator, *_ in recording.kernels if not operator.is_view]) < 15
 
@@ -218,11 +223,11 @@ def check_compiling():
         driver.set_active(card)
         compiled.clear()
         with mock.patch.object(JITFunction, "run", compile_only):
-            for name, objective in KERNEL_OBJECTIVES.items():
+            for name in LABELS:
                 for lengths in [6, 1, 2], [15, 3, 3]:
                     logits, minibatch = example(name, lengths=lengths)
                     for rows, part in zip(logits.to(dtype).split(2), minibatch.split(2), strict=True):
-                        evaluate(objective, rows, part)
+                        evaluate(OBJECTIVES[name].criterion.kernel, rows, part)
         assert len(compiled) == 6
         for kernel in compiled:
             assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
@@ -244,11 +249,11 @@ def check_real_size(name, device="cuda", utterances=16, frames=410, graph_size=(
     logits, minibatch = example(name, labels, lengths, maker, device)
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         compare(name, logits.to(dtype), minibatch, 0.01)
-    assert len({KERNEL_OBJECTIVES[name](logits, minibatch).item() for _ in range(utterances)}) == 1
+    assert len({OBJECTIVES[name].criterion.kernel(logits, minibatch).item() for _ in range(utterances)}) == 1
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", KERNEL_OBJECTIVES)
+@pytest.mark.parametrize("name", LABELS)
 def test_a_card_gives_what_torch_does_at_real_size(name, tmp_path):
     """In a process of its own, which holds the card's lock and leaves no context behind."""
     log = tmp_path / "kernel.log"

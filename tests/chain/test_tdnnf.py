@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network
 from orchestrator.networks.constraint import constrain
 from orchestrator.objectives.lfmmi.batches import Supervisor
-from orchestrator.optimizers.build import build_optimizer
+from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.settings import job_settings
 from orchestrator.train.step import run_steps
 from tests.chain.test_sums import graph_maker
+from tests.train.test_step import steps_of
 
 MAKER = graph_maker()
 CHAIN = {
@@ -27,8 +27,7 @@ CHAIN = {
     "num_hidden_layers": 3,
     "num_pdfs": MAKER.tree.num_pdfs,
 }
-CALM = Options(objective="lfmmi", leaky_hmm_coefficient=0.01, dropout=0, frequency_mask=0, time_mask=0)
-SETTINGS = {**job_settings(CALM), "piece": 0, "precision": "fp32", "compile": False}
+CALM = {"objective": "lfmmi", "leaky_hmm_coefficient": 0.01}
 
 
 def unevenness(matrix):
@@ -46,15 +45,15 @@ def examples(device):
     random, labels = np.random.default_rng(0), [np.array(each) for each in ([0, 1], [1, 0], [1], [0])]
     matrices = [random.normal(size=(length, 8)).astype(np.float32) for length in (22, 17, 10, 1)]
     plain = collate(matrices, labels, 3, device)
-    return Supervisor(MAKER, SETTINGS, device).supervise(plain, labels).to(device)
+    return Supervisor(MAKER, Options(**CALM), device).supervise(plain, labels).to(device)
 
 
-def train(network, steps, *, device="cpu", splits=1, **payload):
-    lane, payload = Lane(Device(device)), {**SETTINGS, **payload}
-    optimizer = build_optimizer(network.to(device), CHAIN, payload)
-    optimizer.start_job(0, 0.02, 0.1, DTYPES[payload["precision"]])
+def train(network, steps, *, device="cpu", splits=1, **settings):
+    lane, job = Lane(Device(device)), steps_of(**CALM, **settings)
+    optimizer = build_optimizer(network.to(device), job.options)
+    optimizer.start_job(0, 0.02, DTYPES[job.precision])
     minibatches = [examples(lane.device)] * steps
-    return run_steps(lane, network, optimizer, minibatches, CHAIN, payload, JobContext(splits))[0]
+    return run_steps(lane, network, optimizer, minibatches, job, JobContext(splits))[0]
 
 
 def test_padding_does_not_change_an_utterances_output():

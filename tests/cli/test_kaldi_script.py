@@ -171,7 +171,7 @@ def test_the_schedule_is_the_one_that_kaldi_ran(an4):
             pytest.approx(row.learning_rate, rel=1e-12),
             row.minibatch,
             row.merge,
-            row.iteration in made.new_layers,
+            made.size(row.iteration)["layers"] > made.size(max(row.iteration - 1, 0))["layers"],
         )
         for row in made.schedule
     ]
@@ -193,7 +193,8 @@ def test_the_six_day_command_adapts_to_a_small_corpus_and_keeps_kaldis_plan_for_
     large = plan_for(options, Amounts(1_800_000, 640_000_000))
     assert (large.pieces_per_epoch, len(large.schedule), large.shortfall) == (1608, 918, "")
     small = plan_for(options, Amounts(948, 252_734))
-    assert list(small.new_layers) == [2, 4, 6, 8, 10] and 12 < small.mix_up[0] < small.late[0]
+    *new_layers, mix_up = small.growth
+    assert new_layers == [0, 2, 4, 6, 8, 10] and 12 < mix_up < small.late[0]
     assert "so that the network is whole" in small.describe()
     with pytest.raises(KorchError, match="lower num_jobs_final"):
         plan_for(options, Amounts(2, 30))

@@ -16,10 +16,12 @@ from orchestrator.egs.index import read_egs
 from orchestrator.egs.sections import Section
 from orchestrator.experiment.model_file import read_model
 from orchestrator.features.store import FeatureSet
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network
+from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
-from orchestrator.train.examples import open_examples
+from orchestrator.train.tasks import ExamplesTask
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 60), st.integers(0, 3))
@@ -42,9 +44,10 @@ def test_a_section_spans_the_corpus_and_changes_with_the_epoch():
 
 def examples_of(exp):
     description = read_model(exp / "train/0.safetensors").fields["network"]
-    payload = {"egs": str(exp / "egs"), "features": str(exp / "features/train"), "seed": 0}
-    payload |= {"minibatch_size": 2, "shared_labels": 2}
-    return open_examples(Lane(Device("cpu")), payload, description, build_network(description))
+    options = Options(objective=description["objective"], minibatch_size=2)
+    task = ExamplesTask(options=options, egs=exp / "egs", features=exp / "features/train")
+    criterion = OBJECTIVES[options.objective].criterion
+    return criterion.examples(Lane(Device("cpu")), task, build_network(description), "train")
 
 
 @pytest.fixture

@@ -39,8 +39,9 @@ class Training:
                 training.used += seconds
 
             def begin(self, payload, log):
-                sample = {"of": 1e9, **payload["grant"], **payload["sample"]}
-                costs = {kind: sample[kind] * chance.uniform(0.7, 1.3) for kind in payload["grant"]}
+                granted = {kind: max(1, round(1000 * seconds)) for kind, seconds in payload["grant"].items()}
+                sample = {"of": 10**9, **granted, **payload["sample"]}
+                costs = {kind: sample[kind] / 1000 * chance.uniform(0.7, 1.3) for kind in payload["grant"]}
                 wer = 10 if "wer" in costs else None
                 self._found = {
                     "objective": -1,

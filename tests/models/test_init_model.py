@@ -7,10 +7,10 @@ from safetensors.numpy import save_file
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment import model_file as checkpoint
+from orchestrator.networks import network_options
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
-from orchestrator.train.settings import network_options
 
 GIVEN = {"train": "data/train", "init_model": "start.safetensors"}
 

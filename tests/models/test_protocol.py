@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from orchestrator.errors import KorchError
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network
 from orchestrator.networks.user.source import check_defined, source_digest
 from orchestrator.options import check_options
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.runtime.task import read_task
 from orchestrator.slots.stopwatch import SAVE
 from orchestrator.slots.worker import serve
 
@@ -20,8 +21,9 @@ STEPS = 4
 
 
 def train(payload, context):
-    step = payload["samples_per_iter"] / 1000 / STEPS
-    with ThreadPoolExecutor(payload["num_readers"]) as readers:
+    task = read_task(payload)
+    step = task.options.samples_per_iter / 1000 / STEPS
+    with ThreadPoolExecutor(task.options.num_readers) as readers:
         reads = [step * PACE.get("read", 0)] * STEPS
         for _ in context.awaiting(readers.map(time.sleep, reads)) if "read" in PACE else reads:
             if "compute" in PACE:
@@ -30,17 +32,17 @@ def train(payload, context):
             while time.thread_time() < until:
                 pass
     context.begin(SAVE)
-    Path(payload["output"]).parent.mkdir(exist_ok=True)
+    task.output.parent.mkdir(exist_ok=True)
     # All are alike, and the newest may not be on the disk yet.
-    os.link(Path(payload["model"]).with_stem("0"), payload["output"])
+    os.link(task.model.with_stem("0"), task.output)
     results = {
-        "objective": -1 / (1 + payload["piece"]),
-        "work": payload["samples_per_iter"],
+        "objective": -1 / (1 + task.piece),
+        "work": task.options.samples_per_iter,
         "peak_memory": 0,
         "fast_paths": [],
         "device_seconds": None,
     }
-    return {**results, "checksum": payload["parent"], "threads": 1, "splits": 1}
+    return {**results, "checksum": task.parent, "threads": 1, "splits": 1}
 
 
 if __name__ == "__main__":

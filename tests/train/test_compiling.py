@@ -8,9 +8,9 @@ from torch._dynamo.testing import CompileCounter
 from torch._inductor.exc import InvalidCxxCompiler
 
 from orchestrator.errors import KorchError
+from orchestrator.networks import build_network
 from orchestrator.networks.base import Dropout
-from orchestrator.networks.build import build_network
-from orchestrator.objectives.losses import OBJECTIVES
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime import compiling
 from orchestrator.runtime.graphs import Graphs
 from orchestrator.runtime.noise import Noise
@@ -64,7 +64,7 @@ def test_whatever_compiles_or_captures_keeps_other_lanes_out(compile_with, monke
         logits.register_hook(lambda _: look("backward"))
         return logits.sum()
 
-    monkeypatch.setitem(OBJECTIVES, "ctc", objective)
+    monkeypatch.setattr(OBJECTIVES["ctc"].criterion, "loss", objective)
     train(network, 1, compile=True)
     monkeypatch.setattr(torch, "cuda", mock.MagicMock())
     Graphs().capture(lambda: look("capture"))

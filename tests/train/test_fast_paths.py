@@ -7,23 +7,23 @@ import pytest
 import torch
 
 from benchmarks.made_up import made_up_graphs, made_up_job
-from orchestrator.networks.build import build_network
-from orchestrator.objectives.losses import KERNEL_OBJECTIVES, OBJECTIVES
-from orchestrator.optimizers.build import build_optimizer
+from orchestrator.networks import build_network
+from orchestrator.objectives.nnet2.loss import chunk_minibatch
+from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.graphs import Graphs
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
-from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.settings import job_settings
 from orchestrator.train.step import run_steps
+from orchestrator.train.tasks import Steps
 from tests.train import recording, test_pnorm
-from tests.train.test_step import CALM, DESCRIPTION, NOISE, examples
+from tests.train.test_step import DESCRIPTION, NOISE, examples, steps_of
 
 LENGTHS = [(31, 40, 17, 25, 9), (33, 38, 20, 22, 12), (90, 80), (29, 41, 17, 25, 9), (85, 88), (84, 70)]
-JOBS = (0, 0.01, 0.1), (50, 0.03, 0.5)
+JOBS = (0, 0.01), (50, 0.03)
 
 
 def first_label_everywhere(logits, minibatch):
@@ -42,8 +42,8 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(Graphs, "capture", capture)
     monkeypatch.setattr(Graphs, "time", lambda _, launch: launch())
-    for table in OBJECTIVES, KERNEL_OBJECTIVES:
-        monkeypatch.setitem(table, "ctc", first_label_everywhere)
+    for name in "loss", "kernel":
+        monkeypatch.setattr(OBJECTIVES["ctc"].criterion, name, first_label_everywhere)
     return counts
 
 
@@ -54,14 +54,12 @@ def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings)
     network = build_network(description)
     network.initialise(torch.Generator().manual_seed(0))
     first = copy.deepcopy(network.to(device).state_dict())
-    optimizer, totals = build_optimizer(network, description, {"newton_schulz_steps": 3}), []
-    for piece, (steps, rate, decay) in enumerate(JOBS):
-        payload = {**CALM, **NOISE, "piece": piece, "learning_rate": rate, "weight_decay": decay, **settings}
-        optimizer.start_job(steps, rate, decay, DTYPES[payload["precision"]])
+    optimizer, totals = build_optimizer(network, Options(weight_decay=0.5)), []
+    for piece, (steps, rate) in enumerate(JOBS):
+        job = steps_of(rate, piece=piece, **NOISE | settings)
+        optimizer.start_job(steps, rate, DTYPES[job.precision])
         minibatches = [examples(lane.device, lengths) for lengths in LENGTHS]
-        total, _ = run_steps(
-            lane, network, optimizer, minibatches, description, payload, JobContext(splits, crashes=crashes)
-        )
+        total, _ = run_steps(lane, network, optimizer, minibatches, job, JobContext(splits, crashes=crashes))
         totals.append(total.item())
     change = torch.cat([(each - first[name]).flatten() for name, each in network.state_dict().items()])
     return totals, change.cpu(), lane.report()
@@ -121,7 +119,7 @@ def no_compiler(*_):
     ],
 )
 def test_a_faulty_kernel_gives_way_and_leaves_no_trace(kernel, reason, replays, monkeypatch, capsys):
-    monkeypatch.setitem(KERNEL_OBJECTIVES, "ctc", kernel)
+    monkeypatch.setattr(OBJECTIVES["ctc"].criterion, "kernel", kernel)
     totals, change, report = train(fast=True)
     (said,) = report["fallbacks"]
     assert reason in said and "Triton kernel" in said and said in capsys.readouterr().err
@@ -169,7 +167,7 @@ def test_running_out_of_memory_is_left_to_the_pool(replays, monkeypatch):
     def kernel(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setitem(KERNEL_OBJECTIVES, "ctc", kernel)
+    monkeypatch.setattr(OBJECTIVES["ctc"].criterion, "kernel", kernel)
     with pytest.raises(OutOfMemoryError):
         train(fast=True)
 
@@ -201,24 +199,16 @@ def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
 
 
 def train_nnet2(*, fast, device="cpu"):
-    lane, description = Lane(Device(device)), {"objective": "ce", "optimizer": "natural"}
+    lane, options = Lane(Device(device)), Options(objective="ce", precondition_rank_out=8)
     lane.has_fast_paths, network = fast, test_pnorm.network_of(*test_pnorm.new_model()).to(device)
-    payload = {
-        **job_settings(test_pnorm.OPTIONS),
-        "precondition_rank_out": 8,
-        "piece": 0,
-        "precision": "fp32",
-    }
-    optimizer, totals = build_optimizer(network, description, payload), []
+    optimizer, totals = build_optimizer(network, options), []
     first = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
     for rate in (0.01, 0.003):
-        optimizer.start_job(0, rate, 0.0, torch.float32)
+        optimizer.start_job(0, rate, torch.float32)
         batches = (test_pnorm.examples(network, 32 if step < 15 else 9, seed=step) for step in range(16))
         minibatches = [chunk_minibatch(*batch, lane.device).to(lane.device) for batch in batches]
-        settings = {**payload, "learning_rate": rate}
-        totals.append(
-            run_steps(lane, network, optimizer, minibatches, description, settings, JobContext())[0]
-        )
+        job = Steps(options=options, learning_rate=rate, precision="fp32")
+        totals.append(run_steps(lane, network, optimizer, minibatches, job, JobContext())[0])
     change = torch.nn.utils.parameters_to_vector(network.parameters()).detach() - first
     return [each.item() for each in totals], change.cpu(), lane.report()
 

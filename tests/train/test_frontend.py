@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from orchestrator.networks.subsampling import FrontEnd
+from orchestrator.networks.tdnn import InputLayer
 
 
 def front_end(dim, channels, subsampling=3):
     sizes = {"feature_dim": dim, "conv_channels": channels, "frame_subsampling_factor": subsampling}
     torch.manual_seed(0)
-    return FrontEnd({**sizes, "hidden_dim": 6})
+    return InputLayer({**sizes, "hidden_dim": 6})
 
 
 @pytest.mark.parametrize("dim", [1, 7, 8, 9, 10, 13, 40, 83])

@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,11 @@ from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.runtime.cache import Lane
 from orchestrator.slots.worker import JobContext
-from orchestrator.train import job, loop
+from orchestrator.train import job, loop, merge_parts
 from orchestrator.train.handover import Handover, copy_state
 from orchestrator.train.merge_parts import count_parts, join_parts, merge_part
 from orchestrator.train.step import run_steps
-from orchestrator.workflow.worker import TASKS
+from orchestrator.train.tasks import Lending, MergePartTask, TrainTask
 from tests.workflow.project import Project
 
 OWNER = """from orchestrator.base.shared_tensors import SharedTensors
@@ -54,9 +55,9 @@ def test_a_descriptor_that_is_used_again_is_not_mistaken():
     assert successor.address[0] == address[0] and Attachments().get(address) is None
 
 
-def give(handover, path, state, mark=1, seconds=0, **payload):
-    payload = {"output": str(path), "shared": {"mark": mark, "seconds": 30}, **payload}
-    return handover.give(state, {"steps": 1}, payload, seconds)
+def give(handover, path, state, mark=1, seconds=0, **fields):
+    task = TrainTask.model_construct(**{"output": path, "shared": Lending(mark, 30), **fields})
+    return handover.give(state, {"steps": 1}, task, seconds)
 
 
 def test_a_lane_lends_two_models_at_most_and_writes_any_others(tmp_path):
@@ -87,8 +88,8 @@ def merge_in_parts(folder, states, parts, spoil=lambda path: None):
     ]
     spoil(paths[-1])
     for part in range(parts):
-        payload = {"models": paths, "part": part, "parts": parts, "output": folder / f"part{part}"}
-        merge_part(None, {**payload, "checksums": [each["parts"][part] for each in results]}, JobContext())
+        task = partial(MergePartTask, models=paths, part=part, parts=parts, output=folder / f"part{part}")
+        merge_part(None, task(checksums=[each["parts"][part] for each in results]), JobContext())
     return join_parts([folder / f"part{part}" for part in range(parts)])
 
 
@@ -166,27 +167,27 @@ def test_a_merge_by_the_workers_gives_the_same_bits(in_memory, tmp_path, monkeyp
     monkeypatch.setenv(latency.VARIABLE, "0")
     monkeypatch.setattr("orchestrator.workflow.worker.await_inputs", lambda *_: None)
     monkeypatch.setattr(loop, "count_parts", lambda *_: 3)
-    monkeypatch.setitem(TASKS, "merge_part", lambda *given: merged.append(1) or merge_part(*given))
+    monkeypatch.setattr(merge_parts, "merge_part", lambda *given: merged.append(1) or merge_part(*given))
     project = train(tmp_path)
     assert (newest(project), checksums(project), len(merged)) == (newest(in_memory), checksums(in_memory), 6)
 
 
 def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_path, monkeypatch):
-    def losing(lane, payload, context):
+    def losing(lane, task, context, sound=job.train):
         # In a lane that is gone before the loop looks.
-        doomed = payload["output"].endswith("1.4.safetensors")
-        return job.train(Lane(lane.device) if doomed else lane, payload, context)
+        doomed = task.output.match("1.4.safetensors")
+        return sound(Lane(lane.device) if doomed else lane, task, context)
 
-    monkeypatch.setitem(TASKS, "train", losing)
+    monkeypatch.setattr(job, "train", losing)
     project = train(tmp_path)
     assert (newest(project), checksums(project)) == (newest(in_memory), checksums(in_memory))
     assert len(project.records()) == 13
 
 
 def test_weights_that_a_last_step_has_ruined_are_found_in_the_sum(tmp_path, monkeypatch, capfd):
-    def ruining(lane, network, optimizer, minibatches, description, payload, context):
-        result = run_steps(lane, network, optimizer, minibatches, description, payload, context)
-        if payload["output"].endswith("2.3.safetensors"):
+    def ruining(lane, network, optimizer, minibatches, task, context):
+        result = run_steps(lane, network, optimizer, minibatches, task, context)
+        if task.output.match("2.3.safetensors"):
             network.output.bias.data[0] = np.inf
         return result
 

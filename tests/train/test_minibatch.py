@@ -8,10 +8,12 @@ import torch
 
 from orchestrator.egs.index import write_index
 from orchestrator.features.store import FeatureSet
+from orchestrator.objectives.nnet2 import loss
+from orchestrator.options import Options
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
-from orchestrator.train import examples
+from orchestrator.train.tasks import ExamplesTask
 from tests.features.test_store import build, ready_made
 
 CPU = Device("cpu")
@@ -60,13 +62,13 @@ def test_chunks_that_are_cut_together_come_as_their_own_minibatches(tmp_path, mo
     matrices = {str(row): each[:, None].astype(np.float32) for row, each in enumerate(labels)}
     build(tmp_path, ready_made(tmp_path / "own.ark", matrices))
     write_index(tmp_path, "train", FeatureSet(tmp_path, "none"), labels.__getitem__, [], "")
-    payload = {"egs": tmp_path, "features": tmp_path, "seed": 0, "shared_labels": 2, "minibatch_size": 8}
-    network, lane = SimpleNamespace(margins=(1, 0), label_stride=1), Lane(CPU)
+    task = ExamplesTask(options=Options(objective="ce", minibatch_size=8), egs=tmp_path, features=tmp_path)
+    network, lane = SimpleNamespace(margins=(1, 0), label_stride=1, description={"cmvn": "none"}), Lane(CPU)
     lane.use_readers(readers)
-    source = examples.open_examples(lane, payload, {"objective": "ce", "cmvn": "none"}, network)
+    source = loss.Chunks(lane, task, network, "train")
 
     def piece(values_at_once):
-        monkeypatch.setattr(examples, "_CHUNK_VALUES_AT_ONCE", values_at_once)
+        monkeypatch.setattr(loss, "_CHUNK_VALUES_AT_ONCE", values_at_once)
         return [
             (each.features.tolist(), each.labels.tolist(), each.output_counts)
             for each in source.piece(0, 1, 8)[0]

@@ -7,7 +7,7 @@ import torch
 from orchestrator.egs.index import Egs
 from orchestrator.kaldi.matrix import encode_matrix, write_entry
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2, write_nnet2
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network, network_options
 from orchestrator.objectives.nnet2 import weights as pnorm_weights
 from orchestrator.objectives.nnet2.chunks import (
     NO_LABEL,
@@ -18,17 +18,16 @@ from orchestrator.objectives.nnet2.chunks import (
     spread_evenly,
 )
 from orchestrator.objectives.nnet2.lda import Lda
-from orchestrator.objectives.nnet2.loss import ce
-from orchestrator.optimizers.build import build_optimizer
+from orchestrator.objectives.nnet2.loss import ce, chunk_minibatch
+from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.preconditioner import Preconditioner, finish_minibatch, reestimate
 from orchestrator.options import Options
 from orchestrator.runtime.cache import Lane, load, to_host
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.examples import chunk_minibatch
-from orchestrator.train.settings import job_settings, network_options
 from orchestrator.train.step import run_steps
+from orchestrator.train.tasks import Steps
 from tests.kaldi.archives import read_matrices
 from tests.train.recording import capture
 
@@ -98,12 +97,13 @@ def examples(network, count, width=1, seed=0):
 
 
 def train(network, batches, *, rate=0.01, optimizer="natural", device="cpu", splits=1, precision="fp32"):
-    lane, description = Lane(Device(device)), {"objective": "ce", "optimizer": optimizer}
-    payload = {**job_settings(OPTIONS), "precondition_rank_out": 30, "piece": 0, "precision": precision}
-    built = build_optimizer(network.to(device), description, payload)
-    built.start_job(0, rate, 0.0, DTYPES[precision])
+    lane = Lane(Device(device))
+    options = OPTIONS.model_copy(update={"optimizer": optimizer, "precondition_rank_out": 30})
+    job = Steps(options=options, learning_rate=rate, precision=precision)
+    built = build_optimizer(network.to(device), options)
+    built.start_job(0, rate, DTYPES[precision])
     minibatches = [chunk_minibatch(*batch, lane.device).to(lane.device) for batch in batches]
-    total, labels = run_steps(lane, network, built, minibatches, description, payload, JobContext(splits))
+    total, labels = run_steps(lane, network, built, minibatches, job, JobContext(splits))
     return total / labels
 
 
@@ -244,7 +244,7 @@ def test_only_the_eigenproblem_reads_from_the_device(precision, monkeypatch):
 def test_replayed_steps_have_the_bits_of_eager_ones_from_job_to_job(name, precision, parts):
     def train_jobs(replayed):
         network, device, graphs = network_of(*new_model(ivector_dim=3, mix_up=800)), Device("cpu"), {}
-        optimizer = build_optimizer(network, {"optimizer": name}, job_settings(OPTIONS))
+        optimizer = build_optimizer(network, Options(objective="ce", optimizer=name))
         minibatch = chunk_minibatch(*examples(network, 8, width=2), device)
         frames, total = torch.zeros(()), torch.zeros(())
 
@@ -258,7 +258,7 @@ def test_replayed_steps_have_the_bits_of_eager_ones_from_job_to_job(name, precis
 
         # The second rate meets the cap, which goes by the frames.
         for before, rate in ((0, 0.001), (50, 0.05)):
-            optimizer.start_job(before, rate, 0.0, DTYPES[precision])
+            optimizer.start_job(before, rate, DTYPES[precision])
             for step in range(14):
                 features, labels = examples(network, 8, width=2, seed=before + step)
                 minibatch.features.copy_(torch.from_numpy(features))
@@ -280,8 +280,8 @@ def test_replayed_steps_have_the_bits_of_eager_ones_from_job_to_job(name, precis
 def test_a_backward_pass_that_fails_leaves_nothing_in_the_step():
     def weights(failing):
         network = network_of(*new_model())
-        optimizer = build_optimizer(network, {"optimizer": "sgd"}, job_settings(OPTIONS))
-        optimizer.start_job(0, 0.01, 0.0, torch.float32)
+        optimizer = build_optimizer(network, Options(objective="ce", optimizer="sgd"))
+        optimizer.start_job(0, 0.01, torch.float32)
         minibatch = chunk_minibatch(*examples(network, 8), Device("cpu"))
         optimizer.begin_step()
         if failing:

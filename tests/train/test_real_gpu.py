@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from orchestrator.networks.build import build_network
+from orchestrator.networks import build_network
 from orchestrator.runtime.device import Device
 from tests.chain import test_tdnnf
 from tests.slots.processes import KORCH

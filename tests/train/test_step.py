@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.networks.build import build_network
-from orchestrator.optimizers.build import build_optimizer
+from orchestrator.networks import build_network
+from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.muon import Optimizer, orthogonalise
+from orchestrator.options import Options
 from orchestrator.runtime.augment import spec_augment
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
@@ -14,6 +15,7 @@ from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
 from orchestrator.train.step import run_steps
+from orchestrator.train.tasks import Steps
 
 DESCRIPTION = {
     "model": "tdnn",
@@ -25,8 +27,7 @@ DESCRIPTION = {
     "num_hidden_layers": 5,
     "frame_subsampling_factor": 3,
 }
-CALM = {"seed": 0, "piece": 0, "dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0, "precision": "fp32"}
-CALM |= {"compile": False, "fast_paths": True}
+CALM = {"dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0}
 NOISE = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
 
 
@@ -42,12 +43,15 @@ def examples(device, lengths=(31, 40, 17, 25, 1)):
     return collate(matrices, [random.integers(1, 4, length // 9) for length in lengths], 3, device).to(device)
 
 
-def train(network, steps, *, device="cpu", splits=1, **payload):
-    lane, payload = Lane(Device(device)), {**CALM, **payload}
-    optimizer = Optimizer(dict(network.to(device).named_parameters()), network.hidden_matrices())
-    optimizer.start_job(0, 0.02, 0.1, DTYPES[payload["precision"]])
-    minibatches = [examples(lane.device)] * steps
-    return run_steps(lane, network, optimizer, minibatches, DESCRIPTION, payload, JobContext(splits))
+def steps_of(rate=0.02, precision="fp32", piece=0, **options):
+    return Steps(options=Options(**CALM | options), learning_rate=rate, precision=precision, piece=piece)
+
+
+def train(network, steps, *, device="cpu", splits=1, **settings):
+    lane, job = Lane(Device(device)), steps_of(**settings)
+    optimizer = Optimizer(dict(network.to(device).named_parameters()), network.hidden_matrices(), 5, 0.1)
+    optimizer.start_job(0, job.learning_rate, DTYPES[job.precision])
+    return run_steps(lane, network, optimizer, [examples(lane.device)] * steps, job, JobContext(splits))
 
 
 def test_padding_and_neighbours_do_not_change_an_utterances_output():
@@ -94,7 +98,7 @@ def test_steps_leave_no_tensor_on_the_host_and_read_none_back(precision, monkeyp
 def test_an_overflow_in_fp16_lowers_the_scale_and_spoils_no_weight(dtype):
     network, inside = new_network(), dtype != torch.float16
     optimizer = Optimizer(dict(network.named_parameters()), network.hidden_matrices(), fp16_inside=inside)
-    optimizer.start_job(0, 0.01, 0.0, dtype)
+    optimizer.start_job(0, 0.01, dtype)
     before, scale = copy.deepcopy(network.state_dict()), optimizer.loss_scale.item()
     for parameter in network.parameters():
         parameter.grad = torch.full_like(parameter, torch.inf)
@@ -109,19 +113,18 @@ def test_an_overflow_in_fp16_lowers_the_scale_and_spoils_no_weight(dtype):
     [("deepspeech", "meta", 1024), ("deepspeech", "cpu", 1), ("tdnn", "meta", 1)],
 )
 def test_bf16_scales_the_loss_only_for_a_recurrent_network_on_a_gpu(model, device, scale):
-    description = {**DESCRIPTION, "model": model, "optimizer": "muon"}
-    settings = {"newton_schulz_steps": 3}
-    optimizer = build_optimizer(build_network(description).to(device), description, settings)
+    description = {**DESCRIPTION, "model": model}
+    optimizer = build_optimizer(build_network(description).to(device), Options())
     optimizer.loss_scale = torch.zeros(())  # one whose value can be read
-    optimizer.start_job(0, 0.01, 0.0, torch.bfloat16)
+    optimizer.start_job(0, 0.01, torch.bfloat16)
     assert optimizer.loss_scale == scale
 
 
 @pytest.mark.parametrize(("shape", "orthogonalised"), [((4,), ()), ((4, 4), {"only"})])
 def test_a_module_may_freeze_all_its_matrices_or_all_else(shape, orthogonalised):
     only = torch.nn.Parameter(torch.zeros(shape))
-    optimizer = Optimizer({"only": only}, orthogonalised)
-    optimizer.start_job(0, 0.01, 0.1, torch.float32)
+    optimizer = Optimizer({"only": only}, orthogonalised, weight_decay=0.1)
+    optimizer.start_job(0, 0.01, torch.float32)
     optimizer.backward(only.sum(), torch.tensor(1))
     optimizer.begin_step()
     optimizer.step()
@@ -131,7 +134,7 @@ def test_a_module_may_freeze_all_its_matrices_or_all_else(shape, orthogonalised)
 def test_adam_takes_torchs_steps():
     ours, theirs = (torch.nn.Parameter(torch.ones(5, 1)) for _ in range(2))
     optimizer, reference = Optimizer({"weight": ours}, ()), torch.optim.Adam([theirs], betas=(0.9, 0.98))
-    optimizer.start_job(0, 0.01, 0.0, torch.float32)
+    optimizer.start_job(0, 0.01, torch.float32)
     for step in range(1, 15):
         ours.grad = torch.rand(5, 1, generator=torch.Generator().manual_seed(step)) - 0.5
         theirs.grad = ours.grad.clone()

@@ -20,9 +20,9 @@ from orchestrator.networks.user.seeding import seeded
 class UserNetwork(PlainNetwork):
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__(description)
-        self._description, self._name = description, description["model"]
-        self._class, source = load_class(self._name)
-        self._edited = source != description.get("source", source)
+        self._name = description["model"]
+        self._class, self._source = load_class(self._name)
+        self._edited = self._source != description.get("source", self._source)
         if self._edited:
             warn(f"the source of {self._name} has changed since this model was trained")
         self._outputs = output_dim(description)
@@ -32,10 +32,13 @@ class UserNetwork(PlainNetwork):
         # A replay would repeat whatever its Python chose once, such as the layers to skip.
         self.capturable = getattr(self.module, "capturable", False) is True
 
+    def provenance(self) -> dict[str, Any]:
+        return {"source": self._source}
+
     def initialise(self, generator: torch.Generator) -> None:
         self.module.load_state_dict(self._build(generator.initial_seed(), self._outputs).state_dict())
         with torch.no_grad():
-            check_behaviour(self._name, self, self._description["feature_dim"])
+            check_behaviour(self._name, self, self.description["feature_dim"])
 
     def hidden_matrices(self) -> set[str]:
         """Convolutions count, unless each has a channel to itself. The output layer grows with the units."""
@@ -65,9 +68,9 @@ class UserNetwork(PlainNetwork):
         return seeded(seed, self.input_scale.device)
 
     def _build(self, seed: int, outputs: int) -> nn.Module:
-        offered = {name: self._description[name] for name in ("hidden_dim", "num_hidden_layers")}
+        offered = {name: self.description[name] for name in ("hidden_dim", "num_hidden_layers")}
         offered["subsampling"] = self.subsampling
         wanted = inspect.signature(self._class).parameters
         named = {name: value for name, value in offered.items() if name in wanted}
         with seeded(seed), blaming(self._name, "calling __init__(feature_dim, num_outputs)"):
-            return self._class(self._description["feature_dim"], outputs, **named)
+            return self._class(self.description["feature_dim"], outputs, **named)

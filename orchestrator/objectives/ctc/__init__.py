@@ -6,7 +6,6 @@ from pydantic import Field
 
 from orchestrator.objectives import Objective
 from orchestrator.options import Section, option
-from orchestrator.options.core import SpeechOptions, StepOptions
 from orchestrator.options.section import CommaList
 
 
@@ -17,4 +16,5 @@ class CtcOptions(Section):
 
 
 class Ctc(Objective):
-    sections = SpeechOptions, StepOptions, CtcOptions
+    sections = *Objective.sections, CtcOptions
+    module, has_kernel = "orchestrator.objectives.ctc.loss:CtcCriterion", True

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification, with the blank in column 0."""
+"""CTC's loss, by torch and by the kernel."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.runtime.path_sums import ctc_graphs, sum_paths
+from orchestrator.train.criterion import Criterion
 
 # A network may rule a unit out with -inf, which the kernel's sums cannot take.
 _LARGEST_SCORE = 1e20
@@ -43,3 +44,7 @@ class _LogProbability(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * context.saved_tensors[0], None
+
+
+class CtcCriterion(Criterion):
+    loss, kernel = staticmethod(ctc), staticmethod(kernel_ctc)

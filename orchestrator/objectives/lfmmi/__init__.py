@@ -3,9 +3,8 @@
 from typing import Literal
 
 from orchestrator.errors import KorchError
-from orchestrator.objectives import Objective
+from orchestrator.objectives import Description, Objective
 from orchestrator.options import Options, Section, option
-from orchestrator.options.core import SpeechOptions, StepOptions
 
 
 class ChainOptions(Section):
@@ -26,7 +25,8 @@ class ChainOptions(Section):
 
 
 class Lfmmi(Objective):
-    sections = SpeechOptions, StepOptions, ChainOptions
+    sections = *Objective.sections, ChainOptions
+    module, has_kernel = "orchestrator.objectives.lfmmi.batches:ChainCriterion", True
     defaults = {"model": "tdnnf"}
 
     def check(self, options: Options) -> None:
@@ -38,3 +38,11 @@ class Lfmmi(Objective):
                 "xent_score_weight decodes with an output that xent_regularize=0 leaves untrained. "
                 "Set both to 0, or neither."
             )
+
+    def output_dim(self, description: Description) -> int:
+        """The chain's output for each pdf, and the cross-entropy's."""
+        return int(2 * description["num_pdfs"])
+
+    def output_names(self, description: Description) -> list[str]:
+        """None, as they belong to one run's tree."""
+        return []

@@ -1,33 +1,37 @@
-"""What a worker takes from the egs of LF-MMI: the number of pdfs, and the graphs of each minibatch."""
+"""LF-MMI in the worker: the graphs of each minibatch, and the criterion."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from orchestrator.base.tensors import Array
 from orchestrator.egs.index import Egs
+from orchestrator.networks.base import Network
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.egs import read_graph_maker
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
-from orchestrator.objectives.lfmmi.loss import ChainMinibatch
+from orchestrator.objectives.lfmmi.loss import ChainMinibatch, chain_scores, kernel_lfmmi, lfmmi
 from orchestrator.objectives.lfmmi.numerators import StoredNumerators, has_numerators
-from orchestrator.runtime.cache import Lane
+from orchestrator.options import Options
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.forward_backward import Denominator
 from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.runtime.packing import Graph, pack_numerators
-
-
-def chain_description(description: Mapping[str, Any], egs: Path) -> dict[str, int]:
-    """What a model's description needs besides, if it is a chain model's."""
-    return {"num_pdfs": read_graph_maker(egs).tree.num_pdfs} if description["objective"] == "lfmmi" else {}
+from orchestrator.train.criterion import Criterion
+from orchestrator.train.examples import Utterances
+from orchestrator.train.tasks import MeasureTask
 
 
 class Supervisor:
-    def __init__(self, maker: GraphMaker, settings: Mapping[str, Any], device: Device) -> None:
+    def __init__(self, maker: GraphMaker, options: Options, device: Device) -> None:
+        settings = ChainOptions.of(options)
         graph, shares = maker.denominator()
-        leak = settings["leaky_hmm_coefficient"] * shares
+        leak = settings.leaky_hmm_coefficient * shares
         self._denominator = Denominator(graph, leak, maker.tree.num_pdfs, device)
-        self._weights = settings["l2_regularize"], settings["xent_regularize"]
+        self._weights = settings.l2_regularize, settings.xent_regularize
         self._maker, self._device = maker, device
 
     def supervise(self, minibatch: Minibatch, transcripts: Sequence[Array]) -> ChainMinibatch:
@@ -41,18 +45,41 @@ class Supervisor:
         return ChainMinibatch(*fields)
 
 
-def supervision_reader(
-    lane: Lane, payload: Mapping[str, Any], name: str, egs: Egs
-) -> Callable[[Minibatch, Array], ChainMinibatch]:
-    """Adds their graphs to a minibatch of these examples of `egs`, a selection from the set `name`."""
-    directory = Path(payload["egs"])
-    supervisor = lane.keep(
-        "supervisor", directory, lambda: Supervisor(read_graph_maker(directory), payload, lane.device)
-    )
-    # The egs of korch 0.1 have only the words.
-    if not has_numerators(directory, name):
-        return lambda minibatch, examples: supervisor.supervise(minibatch, list(map(egs.labels_of, examples)))
-    stored = lane.keep(f"{name} numerators", directory, lambda: StoredNumerators(directory, name))
-    return lambda minibatch, examples: supervisor.attach(
-        minibatch, [stored[row] for row in egs.rows[examples].tolist()]
-    )
+class _SupervisedUtterances(Utterances):
+    def _reader(self, egs: Egs) -> Callable[[Array], Minibatch]:
+        read, lane, directory, name = super()._reader(egs), self._lane, self._task.egs, self._name
+        supervisor = lane.keep(
+            "supervisor",
+            directory,
+            lambda: Supervisor(read_graph_maker(directory), self._options, lane.device),
+        )
+        # The egs of korch 0.1 have only the words.
+        if not has_numerators(directory, name):
+            return lambda examples: supervisor.supervise(read(examples), list(map(egs.labels_of, examples)))
+        stored = lane.keep(f"{name} numerators", directory, lambda: StoredNumerators(directory, name))
+        return lambda examples: supervisor.attach(
+            read(examples), [stored[row] for row in egs.rows[examples].tolist()]
+        )
+
+
+class ChainCriterion(Criterion):
+    loss, kernel = staticmethod(lfmmi), staticmethod(kernel_lfmmi)
+    examples = _SupervisedUtterances
+
+    def scores(self, logits: Tensor, description: Mapping[str, Any]) -> Tensor:
+        return chain_scores(logits, description.get("xent_score_weight", 0.0))
+
+    def describe(self, egs: Path) -> dict[str, Any]:
+        return {"num_pdfs": read_graph_maker(egs).tree.num_pdfs}
+
+    def made_up_minibatch(
+        self, task: MeasureTask, network: Network, device: Device, stretch: float
+    ) -> Minibatch:
+        minibatch, maker = (
+            super().made_up_minibatch(task, network, device, stretch),
+            read_graph_maker(task.egs),
+        )
+        words = np.resize(np.arange(len(maker.words)), int(stretch * len(maker.words)))
+        return Supervisor(maker, task.options, device).supervise(
+            minibatch, [words] * task.options.minibatch_size
+        )

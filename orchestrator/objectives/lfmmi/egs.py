@@ -8,6 +8,7 @@ from orchestrator.egs.index import write_egs
 from orchestrator.egs.labels import ChainSpeller
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.store import FeatureSet
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.objectives.lfmmi.numerators import write_numerators
 from orchestrator.options import Options
@@ -30,7 +31,7 @@ def write_chain_egs(
     written = []
     for name, features in sets.items():
         written += write_egs(directory, name, features, texts[name], lexicon, subsampling, speller)
-    maker = GraphMaker.estimate(lexicon, texts[TRAIN].values(), vocabulary, options)
+    maker = GraphMaker.estimate(lexicon, texts[TRAIN].values(), vocabulary, ChainOptions.of(options))
     graph, _ = maker.denominator()
     say(
         f"the chain model has {maker.tree.num_pdfs:,} pdfs, and its denominator graph "

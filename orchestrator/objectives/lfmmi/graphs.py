@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from orchestrator.base.tensors import Array, read_tensors, write_tensors
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, Choice, PhoneLm, Phones, with_pauses, word_choices
 from orchestrator.objectives.lfmmi.tree import Tree
-from orchestrator.options import Options
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
@@ -59,7 +59,11 @@ class GraphMaker:
 
     @classmethod
     def estimate(
-        cls, lexicon: Lexicon, text: Collection[Sequence[str]], vocabulary: Iterable[str], options: Options
+        cls,
+        lexicon: Lexicon,
+        text: Collection[Sequence[str]],
+        vocabulary: Iterable[str],
+        options: ChainOptions,
     ) -> Self:
         """Labels will be places in `vocabulary`."""
         choices = word_choices(lexicon)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE, PhoneLm, word_choices
-from orchestrator.options import Options
 from orchestrator.units.lexicon import Lexicon
 
 PDFS_PER_UNIT = 2
@@ -27,7 +27,7 @@ class Tree:
     """Each is the phone before, and the phone."""
 
     @classmethod
-    def estimate(cls, lexicon: Lexicon, text: Iterable[Sequence[str]], options: Options) -> Self:
+    def estimate(cls, lexicon: Lexicon, text: Iterable[Sequence[str]], options: ChainOptions) -> Self:
         phones = [SILENCE_NAME, *lexicon.units]
         if options.phone_context == "monophone":
             return cls(phones, [])

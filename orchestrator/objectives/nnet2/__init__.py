@@ -1,11 +1,18 @@
 """Kaldi's nnet2 training: cross-entropy against its alignments, with its p-norm network."""
 
+from typing import TYPE_CHECKING
+
 from orchestrator.errors import KorchError
+from orchestrator.experiment.paths import Experiment
 from orchestrator.networks import NetworkSpec
-from orchestrator.objectives import Objective
+from orchestrator.objectives import Description, Objective
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
 from orchestrator.options import Options, Section, option
 from orchestrator.options.section import CommaList, UserPath
+
+if TYPE_CHECKING:
+    from orchestrator.slots.pool import Pool
+    from orchestrator.train.plan import Amounts, TrainingPlan
 
 
 class PnormOptions(Section):
@@ -71,6 +78,7 @@ class Nnet2Options(Section):
 
 class Nnet2(Objective):
     family, sections = "nnet2", (Nnet2Options,)
+    module = "orchestrator.objectives.nnet2.loss:Nnet2Criterion"
     # Those of Kaldi's train_multisplice_accel2.sh and steps/nnet2/decode.sh.
     defaults = {
         "model": "pnorm",
@@ -97,3 +105,15 @@ class Nnet2(Objective):
     def decodes(self, options: Options) -> bool:
         """It needs Kaldi's graph for that."""
         return bool(Nnet2Options.of(options).graph)
+
+    def plan(self, options: Options, amounts: "Amounts") -> "TrainingPlan":
+        from orchestrator.objectives.nnet2.training import plan_nnet2
+
+        return plan_nnet2(options, amounts)
+
+    def combine(
+        self, experiment: Experiment, options: Options, late: range, pool: "Pool", features: Description
+    ) -> None:
+        from orchestrator.objectives.nnet2.training import fitted_sum
+
+        fitted_sum(experiment, options, late, pool)

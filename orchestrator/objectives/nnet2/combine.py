@@ -11,13 +11,14 @@ from torch import Tensor
 
 from orchestrator.base.tensors import Array
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
-from orchestrator.experiment.paths import DEV
+from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.networks.base import Network
-from orchestrator.objectives.losses import OBJECTIVES
+from orchestrator.objectives.nnet2 import Nnet2Options
+from orchestrator.objectives.nnet2.loss import Chunks, ce
+from orchestrator.objectives.nnet2.training import FitTask
 from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.examples import Examples, open_examples
 from orchestrator.train.merge import Mean
 
 # As get_egs2.sh and the script's call of nnet-combine-fast have them.
@@ -29,15 +30,14 @@ _EVALUATIONS = 10
 _SCALE_STEP = 0.1
 
 
-def fit_combination(lane: Lane, payload: Mapping[str, Any], context: JobContext) -> dict[str, Any]:
-    last = read_model(Path(payload["models"][-1]))
-    network, description = lane.trained_network(payload["models"][-1])
-    means, count = _means_of_runs(payload["models"], description, payload["max_models_combine"], context)
+def fit_combination(lane: Lane, task: FitTask, context: JobContext) -> dict[str, Any]:
+    last = read_model(task.models[-1])
+    network, description = lane.trained_network(task.models[-1])
+    means, count = _means_of_runs(task.models, description, task.options.max_models_combine, context)
     mix = _Mix(network, means)
-    examples = open_examples(lane, payload, description, network)
+    examples = Chunks(lane, task, network, TRAIN)
     parts = list(_subset(examples, _LABELS, context))
     frames = sum(sum(part.output_counts) for part in parts)
-    objective = OBJECTIVES[description["objective"]]
     # Without a loss scale, fp16 would lose these gradients.
     precision = "bf16" if last.fields["precision"] == lane.device.fastest_precision() == "bf16" else "fp32"
     tried: list[tuple[float, Tensor]] = []
@@ -48,7 +48,7 @@ def fit_combination(lane: Lane, payload: Mapping[str, Any], context: JobContext)
         for part in parts:
             with lane.device.autocast(precision):
                 logits = network(part.features, part.output_frames)
-            value = objective(logits, part)
+            value = ce(logits, part)
             (value / -frames).backward()
             total -= value.detach() / frames
             context.heartbeat()
@@ -61,23 +61,25 @@ def fit_combination(lane: Lane, payload: Mapping[str, Any], context: JobContext)
     loss, fitted = min(tried, key=lambda each: each[0])
     context.log(f"The objective on {frames} training labels went from {-tried[0][0]:.6g} to {-loss:.6g}")
 
-    dev = open_examples(lane, {**payload, "features": payload["dev_features"]}, description, network, DEV)
+    dev = Chunks(lane, task.model_copy(update={"features": task.dev_features}), network, DEV)
 
     @torch.no_grad()
     def on_dev(weights: Tensor) -> float:
         mix.weights = weights
         mix.apply()
         own = _subset(dev, _LABELS, context)
-        return float(sum(objective(network(part.features, part.output_frames), part) for part in own))
+        return float(sum(ce(network(part.features, part.output_frames), part) for part in own))
 
     # On a small corpus the fit only makes the network sure of what it has seen. Its start is the plain mean.
     mix.weights = max((tried[0][1], fitted), key=on_dev)
     mix.apply()
     context.log(f"The {'fit' if mix.weights is not tried[0][1] else 'plain mean'} does better on the dev set")
 
-    network.finish(_posteriors(network, _subset(examples, payload["prior_subset_size"], context)))
+    network.finish(
+        _posteriors(network, _subset(examples, Nnet2Options.of(task.options).prior_subset_size, context))
+    )
     write_model(
-        Path(payload["output"]),
+        task.output,
         to_host(network.state_dict()),
         {**last.fields, "combined": count},
         durable=True,
@@ -86,13 +88,13 @@ def fit_combination(lane: Lane, payload: Mapping[str, Any], context: JobContext)
 
 
 def _means_of_runs(
-    paths: Sequence[str], description: Mapping[str, Any], most: int, context: JobContext
+    paths: Sequence[Path], description: Mapping[str, Any], most: int, context: JobContext
 ) -> tuple[list[dict[str, Array]], int]:
     """At most `most` means of successive models, and how many models went into them."""
     means, count = [], 0
     for run in np.array_split(np.array(paths), min(most, len(paths))):
         mean = Mean()
-        for model in map(read_model, map(Path, run)):
+        for model in map(read_model, run):
             # After `stage=N` with another schedule, a late model can be from before the last growth.
             if model.fields["network"] == description:
                 mean.add(weights_of(model))
@@ -102,7 +104,7 @@ def _means_of_runs(
     return means, count
 
 
-def _subset(examples: Examples, labels: int, context: JobContext) -> Iterator[Minibatch]:
+def _subset(examples: Chunks, labels: int, context: JobContext) -> Iterator[Minibatch]:
     pieces = max(1, len(examples.egs.labels) // max(labels, _MINIBATCH_SIZE))
     for minibatch in examples.piece(0, pieces, _MINIBATCH_SIZE)[0]:
         yield from minibatch.split(context.splits)

@@ -47,8 +47,8 @@ def install(faults):
         if "memory" in faults:
             torch.cuda.set_per_process_memory_fraction(faults["memory"] / torch.cuda.mem_get_info()[1])
 
-    def faulty_train(lane, payload, context):
-        output = Path(payload["output"])
+    def faulty_train(lane, task, context):
+        output = task.output
         planned = faults.get("jobs", {}).get(output.stem, [])
         turn = take(output.stem, len(planned))
         fault = None if turn is None else planned[turn]
@@ -60,7 +60,7 @@ def install(faults):
         while fault == "pause" and not (directory / "go").exists():
             context.heartbeat()
             time.sleep(0.02)
-        while fault == "await" and not (directory / f"evaluated.{Path(payload['model']).stem}").exists():
+        while fault == "await" and not (directory / f"evaluated.{task.model.stem}").exists():
             context.heartbeat()
             time.sleep(0.02)
         if fault == "oom":
@@ -68,12 +68,12 @@ def install(faults):
         if fault == "lost":
             raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
         if fault == "nan":
-            payload = {**payload, "learning_rate": 1e38}
+            task = task.model_copy(update={"learning_rate": 1e38})
         if fault in ("cut", "long"):
-            payload = {**payload, "shared": {**payload["shared"], "seconds": 0}}
+            task = task.model_copy(update={"shared": task.shared._replace(seconds=0)})
         if fault == "behind":
-            payload = {**payload, "learning_rate": 10.0}
-        result = train(lane, payload, context)
+            task = task.model_copy(update={"learning_rate": 10.0})
+        result = train(lane, task, context)
         if fault == "behind":
             result["objective"] -= 5
         if fault == "cut":
@@ -82,8 +82,8 @@ def install(faults):
 
     evaluate, send, marks = evaluation.evaluate, _Server._send, []
 
-    def faulty_evaluate(lane, payload, context):
-        iteration = Path(payload["model"]).stem
+    def faulty_evaluate(lane, task, context):
+        iteration = task.model.stem
         marks.append(directory / f"evaluated.{iteration}")
         fault = faults.get("evaluations", {}).get(iteration)
         if fault == "fail":
@@ -91,7 +91,7 @@ def install(faults):
         if fault == "hang":
             marks.pop().touch()
             time.sleep(3600)
-        return evaluate(lane, payload, context)
+        return evaluate(lane, task, context)
 
     def marking_send(self, message):
         send(self, message)
