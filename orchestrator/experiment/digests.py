@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +13,7 @@ import xxhash
 
 from orchestrator.base.console import say
 from orchestrator.base.files import digest_file, read_record, write_record
-from orchestrator.errors import DamagedFileError
+from orchestrator.errors import DamagedFileError, KorchError
 
 FORMAT_VERSION = 1
 
@@ -22,6 +23,14 @@ _BYTES_WORTH_A_WORD = 5e9
 _SETTLED_NANOSECONDS = 2e9
 
 _Name = TypeVar("_Name", str, Path)
+
+
+class ChangedError(KorchError):
+    def __init__(self, what: object) -> None:
+        super().__init__(
+            f"{what} changed after this run began, and nothing that was made from the new version is kept. "
+            "Run the same command again, with the change or without it."
+        )
 
 
 def identity(status: os.stat_result) -> str:
@@ -37,13 +46,14 @@ def digest_lines(lines: Iterable[object]) -> str:
 
 
 class Digests:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None = None) -> None:
+        """`path` remembers them from one run to the next."""
         self._path = path
-        try:
-            self._known: dict[str, str] = read_record(path, FORMAT_VERSION)["digests"]
-        except (FileNotFoundError, DamagedFileError):
-            self._known = {}
+        self._known: dict[str, str] = {}
+        with suppress(FileNotFoundError, NotADirectoryError, DamagedFileError):
+            self._known = read_record(path, FORMAT_VERSION)["digests"] if path else {}
         self._used: dict[str, str] = {}
+        self._unsettled: dict[str, str] = {}
 
     def of(self, paths: Iterable[_Name]) -> dict[_Name, str]:
         """A corpus may have a million files, so little is held for each."""
@@ -54,7 +64,7 @@ class Digests:
         for path in paths:
             if path not in keys:
                 keys[path] = key = identity(status := os.stat(path))
-                if key not in self._known and key not in new:
+                if not (self._seen(key) or key in self._known or key in new):
                     new[key], size = path, size + status.st_size
                 if now - status.st_ctime_ns <= _SETTLED_NANOSECONDS:
                     unsettled.add(key)
@@ -66,11 +76,23 @@ class Digests:
             read = readers.map(lambda part: [digest_file(Path(new[key])) for key in part], parts)
             found = dict(zip(chain(*parts), chain(*read), strict=True))
         for path, key in keys.items():
-            keys[path] = digest = found.get(key) or self._known[key]
-            if key not in unsettled:
-                self._used[key] = digest
+            keys[path] = digest = found.get(key) or self._seen(key) or self._known[key]
+            (self._unsettled if key in unsettled or key in self._unsettled else self._used)[key] = digest
         return keys
 
+    def pin(self, path: str) -> tuple[str, str]:
+        """Of a file that `of` has seen: its identity, if that would show a change, and its digest."""
+        try:
+            key = identity(os.stat(path))
+        except FileNotFoundError:
+            return "", ""
+        if not (digest := self._seen(key)):
+            raise ChangedError(path)
+        return key if key in self._used else "", digest
+
+    def _seen(self, key: str) -> str | None:
+        return self._used.get(key) or self._unsettled.get(key)
+
     def save(self) -> None:
-        if not self._used.keys() <= self._known.keys():
+        if self._path and not self._used.keys() <= self._known.keys():
             write_record(self._path, FORMAT_VERSION, {"digests": self._used})

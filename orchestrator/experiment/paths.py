@@ -11,6 +11,7 @@ _LOG = re.compile(
     r"(?:check|nnet_init|evaluator|combine|compute_prob_valid\.final"
     r"|(?:train\.[0-9]+|evaluate|merge|combine|forward\..+)\.[0-9]+)\.log|evaluator\.jsonl"
 )
+_LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,23 @@ class Experiment:
             self.final,
             self.best,
             self.kaldi_model,
-            self.jobs,
-            self.iterations,
-            self.evaluations,
+            *self.records(),
             self.schedule,
             self.guesses,
             self.report,
             self.environment,
         )
-        logs = (path for path in self.logs.glob("*") if _LOG.fullmatch(path.name))
-        return [path for path in (*self.folders(), *files, *logs) if path.exists()]
+        return [path for path in (*self.folders(), *files, *self.own_logs()) if path.exists()]
+
+    def records(self) -> list[Path]:
+        """The files that training adds lines to."""
+        return [self.jobs, self.iterations, self.evaluations]
+
+    def own_logs(self) -> list[Path]:
+        return [path for path in self.logs.glob("*") if _LOG.fullmatch(path.name)]
+
+    def training_logs(self) -> list[Path]:
+        return [path for path in self.logs.glob("*.log") if _LOG_OF_TRAINING.fullmatch(path.name)]
 
     @property
     def config(self) -> Path:

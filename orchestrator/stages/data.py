@@ -10,11 +10,14 @@ from pathlib import Path
 from orchestrator.base.console import say
 from orchestrator.base.garbage import without_cycles
 from orchestrator.corpus.data_dir import write_data_dir
+from orchestrator.experiment.digests import ChangedError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.pins import Pinned
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs
 from orchestrator.stages import facts
+from orchestrator.stages.reading import digest_lists
 from orchestrator.stages.step import Context, Outline, Step
 
 DATA, GUESSES = "data.all", "data.guesses"
@@ -30,8 +33,10 @@ def steps(experiment: Experiment, _options: Options, outline: Outline) -> Iterat
     yield Step(DATA, "data", write_data, [*depends, facts.PATHS], outputs=tables, places=folders)
     if outline.guesses:
         depends = [facts.LEXICON, facts.LM_WORDS, *map(facts.pronunciations, (TRAIN, DEV))]
-        files = [experiment.guesses]
-        yield Step(GUESSES, "data", guess_pronunciations, depends, [DATA], outputs=files, places=files)
+        files, reads = [experiment.guesses], [facts.LEXICON, facts.LM, facts.BORROWED]
+        yield Step(
+            GUESSES, "data", guess_pronunciations, depends, [DATA], reads=reads, outputs=files, places=files
+        )
 
 
 def count_shards(utterances: int) -> int:
@@ -42,6 +47,8 @@ def count_shards(utterances: int) -> int:
 def write_data(context: Context) -> list[Path]:
     experiment, plan, written = context.experiment, context.plan, []
     sets = read_inputs(context.options).sets
+    if plan.lists and digest_lists(sets) != plan.lists:
+        raise ChangedError("a list of utterances or of their transcripts")
     for name, utterances in sets.items():
         shutil.rmtree(experiment.data_shard(name, 0).parent, ignore_errors=True)
         written += write_data_dir(experiment.data(name), utterances)
@@ -67,7 +74,9 @@ def guess_pronunciations(context: Context) -> list[Path]:
     assert context.plan.spelling
     experiment, spelling = context.experiment, replace(context.plan.spelling, guessed=None)
     train, dev = (set(chain.from_iterable(context.text(name).values())) for name in (TRAIN, DEV))
-    words = match_words(spelling, train, dev, context.plan.lm)
+    # The guesses outlast this step, even if it then stops.
+    with Pinned(experiment, GUESSES).reading():
+        words = match_words(spelling, train, dev, context.plan.lm)
     conditions = (Stamps(experiment).read_facts() or {})[facts.pronunciations(TRAIN)]
     guesses = recall_guesses(experiment.trained_guesses, conditions)
     guesses |= words.guesser.guess([word for word in words.gaps.guessed if word not in guesses])

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.networks.user.source import source_digest
 from orchestrator.options import Options
 from orchestrator.stages import facts
 from orchestrator.stages.features import input_facts, last_step
 from orchestrator.stages.graph import SEARCH_FACTS
+from orchestrator.stages.reading import check_module
 from orchestrator.stages.step import Context, Outline, Step, step_name
 from orchestrator.stages.train import COMBINE, MODEL_FACTS
 
@@ -25,7 +27,7 @@ _QUICKLY_COMPARED = 5000
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
     for name in outline.scored(options):
         shards, folder = outline.searches.get(name, 1), experiment.decoding(name)
-        step = partial(Step, set=name, parts=shards)
+        step = partial(Step, set=name, parts=shards, reads=[facts.BORROWED] * (name == DEV))
         passed, whole, scored = (step_name(kind, name) for kind in ("forward", "hyp", "score"))
         depends, after = [*MODEL_FACTS, *input_facts(name)], [COMBINE, *last_step(options, name)]
         yield step(passed, "decode", forward, depends, after, [COMBINE], places=[folder], on_slots=True)
@@ -64,7 +66,7 @@ def forward(context: Context) -> list[Path]:
     from orchestrator.decode.dispatch import ForwardPass
 
     forward_pass = ForwardPass(context.experiment, context.step.set)
-    with context.pool(len(forward_pass.jobs)) as pool:
+    with context.pool(len(forward_pass.jobs), min_jobs=len(forward_pass.jobs)) as pool:
         return forward_pass.run(pool)
 
 
@@ -72,7 +74,9 @@ def search(context: Context) -> list[Path]:
     from orchestrator.decode.hypotheses import search_shard
 
     step = context.step
-    return search_shard(context.experiment, context.options, step.set, step.part, step.parts)
+    written = search_shard(context.experiment, context.options, step.set, step.part, step.parts)
+    check_module(context.experiment, source_digest)  # as it may have run the network
+    return written
 
 
 def gather_hypotheses(context: Context) -> list[Path]:

@@ -26,7 +26,8 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
         depends = [*example_facts(TRAIN), *example_facts(DEV)]
         after = [*last_step(options, TRAIN), *last_step(options, DEV), *[GUESSES] * outline.guesses]
         work = make_aligned_egs if options.ali else make_egs
-        yield Step(EGS, "egs", work, depends, after, places=[experiment.egs])
+        reads = [facts.LEXICON, facts.ALIGNMENTS]
+        yield Step(EGS, "egs", work, depends, after, reads=reads, places=[experiment.egs])
 
 
 def make_aligned_egs(context: Context) -> list[Path]:

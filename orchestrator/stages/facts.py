@@ -26,6 +26,11 @@ TOPOLOGY = "the chain topology"
 SETS, PATHS = "the list of sets", "the audio's location"
 ALIGNMENTS, KALDI_GRAPH, INIT_MODEL = "the alignments", "the decoding graph", "the model to start from"
 MODEL_SOURCE = "the source of the model's module"
+READY_MADE = "the sets that have ready-made features"
+# These are only read by steps, and are not stored.
+BORROWED, TREE = "the features and egs of egs_dir", "the files that go beside a model for Kaldi"
+
+_OF_COMPUTED_FEATURES = (FEATURE_CONFIG, "feature_type", "speeds")
 
 # What `Path` drops from a name. It keeps two slashes at the start.
 _IDLE_SLASHES = re.compile(r"""(?<=[^\s'"])/(?:\.?/)+""")
@@ -74,6 +79,7 @@ def gather_facts(
     if is_user_module(options.model):
         facts[MODEL_SOURCE] = source_digest(options.model)
     facts[SETS] = list(inputs.sets)
+    facts[READY_MADE] = [name for name, own in inputs.sets.items() if all(each.features for each in own)]
     facts[PATHS] = digest_lines((each.audio, each.features) for each in utterances)
     for name, members in inputs.sets.items():
         facts[audio(name)] = digest_lines(_sound(each, sources) for each in members)
@@ -111,9 +117,13 @@ def differences(names: Iterable[str], before: Facts, now: Facts) -> list[str]:
 
     A fact about an input that a run does not have is absent.
     """
-    before = _with_defaults(before)
-    unused = unused_by(now["objective"], now["model"])
-    return [name for name in dict.fromkeys(names) if name not in unused and before.get(name) != now.get(name)]
+    before, names = _with_defaults(before), dict.fromkeys(names)
+    unused = {*unused_by(now["objective"], now["model"])}
+    if all(name in now.get(READY_MADE, ()) for name in now[SETS] if audio(name) in names):
+        unused.update(_OF_COMPUTED_FEATURES)
+    elif TRAIN in now.get(READY_MADE, ()):
+        unused.add("speeds")
+    return [name for name in names if name not in unused and before.get(name) != now.get(name)]
 
 
 def describe_change(fact: str, before: Facts, now: Facts) -> str:

@@ -37,14 +37,16 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
         depends, whole = [*feature_facts(name), facts.archives(name)], step_name("cmvn", name)
         parts = [step_name("features", name, shard) for shard in range(count_shards(size))]
         for shard, part in enumerate(parts):
-            yield step(part, "features", extract, depends, [DATA], part=shard)
+            yield step(part, "features", extract, depends, [DATA], reads=[facts.audio(name)], part=shard)
         files = [folder / table for table in ("feats.scp", "cmvn.scp", "utt2num_frames")]
         yield step(
             whole, "features", gather, depends, parts, parts, outputs=files, places=[folder], light=True
         )
         if options.ali:
             depends = [*depends, facts.given(name), facts.given_archives(name)]
-            yield step(step_name("given", name), "features", index_given, depends, [whole])
+            yield step(
+                step_name("given", name), "features", index_given, depends, [whole], reads=[facts.given(name)]
+            )
 
 
 def extract(context: Context) -> list[Path]:

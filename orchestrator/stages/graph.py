@@ -30,7 +30,8 @@ SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
     if options.decodes:
         work, after = import_graph if options.graph else make_graph, [DATA, *[GUESSES] * outline.guesses]
-        yield Step(GRAPH, "decode", work, _GRAPH_FACTS, after, places=[experiment.graph])
+        reads = [facts.LEXICON, facts.LM, facts.KALDI_GRAPH]
+        yield Step(GRAPH, "decode", work, _GRAPH_FACTS, after, reads=reads, places=[experiment.graph])
 
 
 def make_graph(context: Context) -> list[Path]:

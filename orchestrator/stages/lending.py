@@ -1,14 +1,19 @@
 """`egs_dir=`: features and egs that another experiment has made."""
 
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.errors import KorchError
-from orchestrator.experiment.digests import Digests
+from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options
 from orchestrator.stages.egs import EGS, example_facts
-from orchestrator.stages.facts import Facts, describe_change, differences
+from orchestrator.stages.facts import SETS, Facts, describe_change, differences
+from orchestrator.stages.step import step_name
+
+_NOT_TRAINED_ON = re.compile(rf"/{DEV}\.[^/]*$|\.left_out\.tsv$")
 
 
 def locate(options: Options) -> Experiment:
@@ -18,11 +23,47 @@ def locate(options: Options) -> Experiment:
     return Experiment(options.exp, lender)
 
 
+def digest_products(experiment: Experiment) -> dict[str, str]:
+    """What its stamps say of each set's finished features, by its name, and of the train set's `EGS`."""
+    stamps, found = Stamps(experiment), {}
+    for name in (stamps.read_facts() or {}).get(SETS, ()):
+        if stamps.read(step_name("cmvn", name)):
+            found[name] = digest_lines(sorted(_digests(stamps, _feature_steps(stamps, name))))
+    if stamps.read(EGS):
+        own = (each for each in _digests(stamps, [EGS]) if not _NOT_TRAINED_ON.search(each[0]))
+        found[EGS] = digest_lines(sorted(own))
+    return found
+
+
+def borrowed_products(experiment: Experiment) -> dict[str, str]:
+    theirs = digest_products(Experiment(experiment.lender)) if experiment.lender else {}
+    return {name: digest for name, digest in theirs.items() if name in (TRAIN, DEV, EGS)}
+
+
+def borrowed_files(experiment: Experiment) -> list[Path]:
+    """Without the archives: the indexes have a checksum of each matrix."""
+    if not experiment.lender:
+        return []
+    stamps = Stamps(Experiment(experiment.lender))
+    steps = [EGS, *(step_name(kind, name) for kind in ("cmvn", "given") for name in (TRAIN, DEV))]
+    return [experiment.trained_guesses, *(path for step in steps for path in stamps.products(step))]
+
+
+def _feature_steps(stamps: Stamps, name: str) -> list[str]:
+    shards = (each for each in stamps.names() if each.startswith(f"{step_name('features', name)}."))
+    return [*shards, step_name("cmvn", name), step_name("given", name)]
+
+
+def _digests(stamps: Stamps, steps: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for stamp in filter(None, map(stamps.read, steps)):
+        yield from ((name, written["digest"]) for name, written in stamp.products.items())
+
+
 def check_fit(lender: Path, facts: Facts, digests: Digests) -> None:
     stamps = Stamps(Experiment(lender))
     theirs = stamps.read_facts()
-    prefixes = tuple(f"{kind}.{name}." for kind in ("features", "cmvn", "given") for name in (TRAIN, DEV))
-    needed = {EGS, f"cmvn.{TRAIN}", f"cmvn.{DEV}", *(n for n in stamps.names() if n.startswith(prefixes))}
+    needed = {EGS, f"cmvn.{TRAIN}", f"cmvn.{DEV}"}
+    needed |= {*_feature_steps(stamps, TRAIN), *_feature_steps(stamps, DEV)} & {*stamps.names()}
     remedy = "Run its `egs` target first, or leave egs_dir out."
     if theirs is None or None in map(stamps.read, needed):
         raise KorchError(f"egs_dir: {lender} is not an experiment with finished egs of its own. {remedy}")

@@ -38,6 +38,8 @@ class RunPlan:
     feature_config: FeatureConfig
     gpus: int | None
     ledger: Ledger | None
+    lists: str = ""
+    """The `digest_lists` of the sets, if the data stage is to run."""
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -57,6 +59,7 @@ class RunPlan:
             "lm": self.lm and str(self.lm),
             "feature_config": asdict(self.feature_config),
             "gpus": self.gpus,
+            "lists": self.lists,
             "enrolment": self.ledger and asdict(self.ledger),
         }
         write_record(self.path(experiment), FORMAT_VERSION, fields)
@@ -72,6 +75,7 @@ class RunPlan:
             FeatureConfig(**fields["feature_config"]),
             fields["gpus"],
             fields["enrolment"] and Ledger.from_fields(fields["enrolment"]),
+            fields["lists"],
         )
 
 

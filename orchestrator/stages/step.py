@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.corpus.data_dir import split_words
 from orchestrator.corpus.table import read_table
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.pins import Pinned
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options, Stage
 
@@ -34,6 +35,8 @@ class Step:
     after: Sequence[str] = ()
     follows: Sequence[str] = ()
     """Steps that may not give the same bits twice, so that this one is redone whenever they are."""
+    reads: Sequence[str] = ()
+    """The facts whose own files it opens. It stops if they are no longer as the run found them."""
     outputs: Sequence[Path] = ()
     """The files that a user's rule can name. The work always writes them."""
     places: Sequence[Path] = ()
@@ -80,7 +83,12 @@ class Context:
         """For the step's stamp."""
 
     def run(self) -> None:
-        Stamps(self.experiment).write(self.step.name, self.step.work(self), self.notes)
+        stamps = Stamps(self.experiment)
+        # It has one if its result has come back with training that was set aside.
+        if not stamps.read(self.step.name):
+            with Pinned(self.experiment, self.step.name).reading():
+                products = self.step.work(self)
+            stamps.write(self.step.name, products, self.notes)
 
     def text(self, name: str) -> dict[str, tuple[str, ...]]:
         return read_table(self.experiment.data(name) / "text", split_words)

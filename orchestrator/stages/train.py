@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from orchestrator.stages import facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.graph import GRAPH, SEARCH_FACTS
+from orchestrator.stages.lending import borrowed_products
 from orchestrator.stages.position import position
 from orchestrator.stages.step import Context, Outline, Step
 from orchestrator.train.schedule import format_schedule
@@ -44,24 +46,29 @@ _MOST_BLOCKS = 20
 
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
     after = [GRAPH if options.decodes else DATA, *([] if options.egs_dir else [EGS])]
-    files = [experiment.schedule]
-    yield Step(SCHEDULE, "train", write_schedule, TRAINING_FACTS, after, outputs=files, light=True)
+    files, step = [experiment.schedule], partial(Step, reads=[facts.BORROWED])
+    yield step(SCHEDULE, "train", write_schedule, TRAINING_FACTS, after, outputs=files, light=True)
     seen = outline.sizes[TRAIN] * len(options.speeds) * options.num_epochs
     blocks = options.num_blocks or min(math.ceil(max(seen, 1) / _UTTERANCES_PER_BLOCK), _MOST_BLOCKS)
     after = [SCHEDULE]
     for block in range(blocks):
         name = LAST_BLOCK if block + 1 == blocks else f"train.{block + 1}_of_{blocks}"
-        yield Step(name, "train", train_block, TRAINING_FACTS, after, part=block, parts=blocks, on_slots=True)
+        yield step(name, "train", train_block, TRAINING_FACTS, after, part=block, parts=blocks, on_slots=True)
         after = [name]
     files = [experiment.final]
-    yield Step(COMBINE, "combine", combine, MODEL_FACTS, after, after, outputs=files, on_slots=True)
+    yield step(COMBINE, "combine", combine, MODEL_FACTS, after, after, outputs=files, on_slots=True)
     if options.ali:
         after, files = [COMBINE], [experiment.kaldi_model]
         places = [*files, *(experiment.root / name for name in ("cmvn_opts", "tree", "phones.txt"))]
-        yield Step("export.nnet2", "combine", export, MODEL_FACTS, after, after, outputs=files, places=places)
+        step = partial(Step, reads=[facts.BORROWED, facts.TREE])
+        yield step("export.nnet2", "combine", export, MODEL_FACTS, after, after, outputs=files, places=places)
 
 
 def write_schedule(context: Context) -> list[Path]:
+    from orchestrator.staleness.restore import restore_training
+
+    restore_training(context.experiment, context.plan, or_begin=True)
+    context.notes["borrowed"] = borrowed_products(context.experiment)
     plan = _plan(context)
     write_text(context.experiment.schedule, format_schedule(plan.schedule))
     say(plan.describe())

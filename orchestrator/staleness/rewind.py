@@ -1,24 +1,23 @@
 """Takes an experiment back to what a survey lets stand. A crash at any point leaves a sound state."""
 
 import itertools
-import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.base.console import say
-from orchestrator.base.files import PARTIAL_SUFFIX, is_partial, sync_directory
+from orchestrator.base.files import PARTIAL_SUFFIX, is_partial
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.stages.step import Step, step_name
 from orchestrator.stages.train import COMBINE
+from orchestrator.staleness.previous import open_vacancy, previous_trainings, set_aside, vacancy
 from orchestrator.staleness.survey import Survey
 
 _DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
-_LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
 
 
 def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> None:
@@ -26,9 +25,15 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     outdated = [step.name for step in reversed(steps) if step.name in survey.pending]
     # A step that is no longer planned misses changes of the facts, so it cannot count as done.
     unplanned = set(stamps.names()) - {step.name for step in steps}
+    if survey.replaces_model:
+        folder = set_aside(experiment, survey.replaces_model)
+        say(f"the model so far is kept in {folder}, with its checkpoints: {survey.replaces_model}")
+    if survey.restart == 0 and (vacancy(experiment) or any(previous_trainings(experiment))):
+        open_vacancy(experiment, survey.wanted, survey.facts)
     stamps.retire([*outdated, *unplanned])
     if survey.replaces_model:
-        _set_model_aside(experiment)
+        experiment.final.unlink(missing_ok=True)
+        experiment.kaldi_model.unlink(missing_ok=True)
     _remove_products(experiment, outdated)
     if COMBINE in survey.pending or step_name("hyp", DEV) in survey.pending:
         _remove_dropped_results(experiment, steps)
@@ -38,8 +43,7 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
         Checkpoints(experiment.models).rewind(survey.restart)
         History(experiment).rewind(survey.restart)
     if survey.restart == 0:
-        logs = (path for path in experiment.logs.glob("*.log") if _LOG_OF_TRAINING.fullmatch(path.name))
-        for path in [experiment.jobs, experiment.iterations, *logs]:
+        for path in [*experiment.records(), *experiment.training_logs()]:
             path.unlink(missing_ok=True)
     # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
     stamps.write_facts(survey.facts)
@@ -95,17 +99,3 @@ def _new_folder(parent: Path) -> Path:
     folder = next(folder for folder in folders if not folder.exists())
     folder.mkdir(parents=True)
     return folder
-
-
-def _set_model_aside(experiment: Experiment) -> None:
-    checkpoints, folder = Checkpoints(experiment.models), _new_folder(experiment.previous)
-    if experiment.config.exists():
-        shutil.copy(experiment.config, folder)
-    if experiment.kaldi_model.exists():
-        experiment.kaldi_model.rename(folder / experiment.kaldi_model.name)
-    if experiment.final.exists():
-        experiment.final.rename(folder / experiment.final.name)
-    else:
-        shutil.copy(checkpoints.model(checkpoints.kept()[-1]), folder)
-    sync_directory(folder)
-    say(f"the model so far is kept in {folder}")

@@ -16,6 +16,7 @@ from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.scp import relocate
+from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
 from orchestrator.options import Stage
@@ -24,17 +25,19 @@ from orchestrator.recipe.resolve import ResolvedOptions, feature_config_for, rea
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
-from orchestrator.stages.facts import INIT_MODEL, gather_facts
+from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts, given
 from orchestrator.stages.features import extract
 from orchestrator.stages.graph import GRAPH
-from orchestrator.stages.lending import check_fit, locate
+from orchestrator.stages.lending import borrowed_files, check_fit, locate
 from orchestrator.stages.position import position
 from orchestrator.stages.provenance import write_provenance
-from orchestrator.stages.reading import tell_warnings
+from orchestrator.stages.reading import digest_lists, named_files, pin_inputs, tell_warnings
 from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
 from orchestrator.stages.step import Outline, Step, step_name
 from orchestrator.stages.train import COMBINE, LAST_BLOCK, SCHEDULE
 from orchestrator.staleness.own_files import OwnFiles
+from orchestrator.staleness.previous import vacancy
+from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor
 from orchestrator.train.schedule import check_ramp_fits
@@ -52,6 +55,10 @@ class Run:
         self._init_model = options.starts_from
         self._problems = Problems()
         self.inputs = read_inputs(options, self._problems)
+        # Before they are read, so that no edit can fall between their facts and their pins.
+        self._files = named_files(options, self.inputs) | {BORROWED: borrowed_files(self.experiment)}
+        self._digests = Digests(self.experiment.stamps / "digests.json")
+        self._digests.of(path for paths in self._files.values() for path in paths if path.is_file())
         self.feature_config = feature_config_for(options, self.inputs.sets[TRAIN])
         if self._problems.errors:
             # The audio's faults are told in the same breath.
@@ -87,7 +94,6 @@ class Run:
         self.steps = plan_steps(options, self.outline)
 
     def survey(self) -> Survey:
-        self._digests = Digests(self.experiment.stamps / "digests.json")
         facts = gather_facts(
             self.options,
             self.inputs,
@@ -102,7 +108,9 @@ class Run:
         if self._init_model:
             facts[INIT_MODEL] = self._init_model.checksum
         facts[DEFAULTS] = asdict(self.fit.defaults)
-        surveyor = Surveyor(self.experiment, self.options, facts, self._digests, self.fit.fresh)
+        surveyor = Surveyor(
+            self.experiment, self.options, facts, self._digests, self.fit.fresh, self.inputs.sets
+        )
         survey = surveyor.survey(self.steps)
         borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
@@ -110,8 +118,8 @@ class Run:
         options = self.options
         estimates_lm = not (options.ali or self.inputs.lm or options.search == "greedy")
         self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
-        given = self.inputs.lm, options.lexicon, options.alphabet, options.feature_config, options.init_model
-        self._own_files.check(survey.pending, filter(None, given))
+        named = self.inputs.lm, options.lexicon, options.alphabet, options.feature_config, options.init_model
+        self._own_files.check(survey.pending, filter(None, named))
         for line in survey.explain(self.steps):
             say(line)
         return survey
@@ -131,13 +139,15 @@ class Run:
         if self.fit.fresh:
             say(f"defaults {self.fit.describe()}")
         self._own_files.claim()
+        self._pin(survey)
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
         spelling = self.inputs.spelling
         if spelling and self._guesses:
             spelling = replace(spelling, guessed=str(self.experiment.guesses))
+        lists = digest_lists(self.inputs.sets) if DATA in survey.pending else ""
         orders = RunPlan(
-            self.options, self.outline, spelling, self.inputs.lm, self.feature_config, gpus, ledger
+            self.options, self.outline, spelling, self.inputs.lm, self.feature_config, gpus, ledger, lists
         )
         orders.write(self.experiment)
 
@@ -147,6 +157,10 @@ class Run:
         return_freed_memory()
 
     def results(self) -> Iterator[str]:
+        """For a run that has reached its target."""
+        if vacancy(self.experiment):
+            # It has stopped short of training, which may have come out the same.
+            restore_training(self.experiment, RunPlan.read(self.experiment), or_begin=False)
         stamps = Stamps(self.experiment)
         for name in self._names:
             if stamps.read(step_name("score", name)):
@@ -154,6 +168,17 @@ class Run:
                 first, *rest = wer.read_text().splitlines()
                 yield f"{first} {wer}"
                 yield from (f"  {line}" for line in rest if line.startswith("Warning"))
+
+    def _pin(self, survey: Survey) -> None:
+        files = dict(self._files)
+        for name, found in self.kaldi.given.items() if self.kaldi else ():
+            places = {
+                MatrixLocation.parse(each).path
+                for each in (*found.statistics.values(), *found.ivectors.values())
+            }
+            files[given(name)] = [*files[given(name)], *map(Path, places)]
+        steps = [step for step in self.steps if step.name in survey.pending]
+        pin_inputs(self.experiment, steps, files, self.inputs.sets, self._digests)
 
     def _check_what_is_new(self, survey: Survey) -> None:
         """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
@@ -203,10 +228,10 @@ class Run:
         ):
             raise KorchError(f"init_model={options.init_model} is what this run writes. Give another exp=.")
         own_data = self.experiment.data(TRAIN).parent.resolve()
-        given = [
+        lists = [
             part for path in (options.train, options.dev, *options.test) if path for part in parts_of(path)
         ]
-        if inside := [path for path in given if path.resolve().is_relative_to(own_data)]:
+        if inside := [path for path in lists if path.resolve().is_relative_to(own_data)]:
             raise KorchError(f"{inside[0]} is in a folder that this run writes. Copy it out of {root}.")
 
 

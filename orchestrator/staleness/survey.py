@@ -1,9 +1,11 @@
 """Decides what a run has to do, and why. It changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
@@ -17,6 +19,8 @@ from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.position import TRAINING_START, position
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS
+from orchestrator.staleness.causes import Causes
+from orchestrator.staleness.previous import Wanted, previous_trainings, vacancy
 
 
 @dataclass
@@ -27,8 +31,10 @@ class Survey:
     """The steps to run, and why. A step that has simply not run yet needs no reason."""
     restart: int | None = None
     """The iteration that training goes back to."""
-    replaces_model: bool = False
-    """Whether a trained model gives way to one that is trained again, or made from other facts."""
+    replaces_model: str | None = None
+    """Why a trained model gives way to one that is trained again, or made from other facts."""
+    wanted: Wanted = "same facts"
+    """Which of the trainings that were set aside may come back, in place of a restart from the beginning."""
     remarks: list[str] = field(default_factory=list)
 
     def explain(self, steps: Sequence[Step]) -> list[str]:
@@ -40,6 +46,11 @@ class Survey:
         return lines + self.remarks
 
 
+def owes_to_training(step: Step) -> bool:
+    """The graph belongs to decoding, but is made before training."""
+    return position(step.stage) >= TRAINING_START and step.name != GRAPH
+
+
 class Surveyor:
     def __init__(
         self,
@@ -48,24 +59,26 @@ class Surveyor:
         facts: Facts,
         digests: Digests,
         refitted: Sequence[str] = (),
+        sets: Mapping[str, Sequence[Utterance]] | None = None,
     ) -> None:
         """The `refitted` options have only followed a change of the training data."""
         self._refitted = refitted
         self._experiment, self._options, self._now, self._digests = experiment, options, facts, digests
         self._stamps = Stamps(experiment)
         self._before = self._stamps.read_facts()
-        self._kept = Checkpoints(experiment.models).kept()
-        self._trained = experiment.final.exists() or any(self._kept)
+        self._causes, self._vacancy = Causes(experiment, options, sets or {}), vacancy(experiment, facts)
+        self._kept = [] if self._vacancy else Checkpoints(experiment.models).kept()
+        self._trained = any(self._kept) or (experiment.final.exists() and not self._vacancy)
         self._start = None if options.stage is None else position(options.stage)
+        self._stops_early = options.exit_stage is not None and position(options.exit_stage) <= TRAINING_START
 
     def survey(self, steps: Sequence[Step]) -> Survey:
         survey = Survey(dict(self._now))
         self._refuse_empty_span()
         self._refuse_silent_retraining()
         self._choose_restart(survey)
-        survey.replaces_model = self._trained and bool(
-            survey.restart is not None or self._changed(MODEL_FACTS)
-        )
+        if self._trained and ((changed := self._changed(MODEL_FACTS)) or survey.restart is not None):
+            survey.replaces_model = self._cause(changed) if changed else f"stage={self._options.stage}"
         last_block = next(step for step in steps if step.name == LAST_BLOCK)
         trained_through = self._judge(last_block, survey)[0]
         for step in steps:
@@ -84,6 +97,17 @@ class Surveyor:
 
     def _describe(self, changed: Sequence[str]) -> list[str]:
         return [describe_change(fact, self._before or {}, self._now) for fact in changed]
+
+    def _cause(self, changed: Sequence[str]) -> str:
+        asked = [fact for fact in changed if fact not in self._refitted]
+        return self._causes.of(asked or changed, self._before or {}, self._now)
+
+    def _earlier_training(self) -> Path | None:
+        """One that was set aside, and was made from today's facts."""
+        trainings = previous_trainings(self._experiment)
+        return next(
+            (kept.root for kept, then in trainings if not differences(TRAINING_FACTS, then, self._now)), None
+        )
 
     def _refuse_empty_span(self) -> None:
         stage, exit_stage = self._options.stage, self._options.exit_stage
@@ -105,7 +129,7 @@ class Surveyor:
         changed = [fact for fact in self._changed(TRAINING_FACTS) if fact not in self._refitted]
         can_go_on = set(changed) <= set(names_in("train"))
         midway = self._start is not None and self._start.stage == "train"
-        if not can_go_on if midway else any(map(is_setting, changed)):
+        if not can_go_on if midway else any(map(is_setting, changed)) and not self._earlier_training():
             if can_go_on:
                 ways = f"add stage=N to go on from iteration N (at most {max(self._kept, default=0)}), {ways}"
             raise KorchError(
@@ -118,14 +142,21 @@ class Surveyor:
         if self._start is not None and self._start.stage == "train" and self._start.iteration:
             asked = self._start.iteration
             survey.restart = max((kept for kept in self._kept if kept <= asked), default=0)
+            survey.wanted = "none"
             if survey.restart < asked:
                 fate = "was cleaned up" if asked < max(self._kept, default=0) else "has not been trained"
                 survey.remarks.append(
                     f"the model before iteration {asked} {fate}, so training goes on from iteration "
                     f"{survey.restart}, the nearest that is kept"
                 )
-        elif self._changed(TRAINING_FACTS) or (self._start is not None and self._start <= TRAINING_START):
-            survey.restart = 0
+        elif self._start is not None and self._start <= TRAINING_START:
+            survey.restart, survey.wanted = 0, "same egs" if self._stops_early else "none"
+        elif self._changed(TRAINING_FACTS) or self._vacancy:
+            survey.restart, survey.wanted = 0, self._vacancy or "same facts"
+            if survey.wanted == "same facts" and (earlier := self._earlier_training()):
+                survey.remarks.append(
+                    f"the training in {earlier} fits, and comes back once the egs are there"
+                )
         elif any(self._kept) and self._stamps.read(LAST_BLOCK) is None:
             survey.remarks.append(f"training carries on from iteration {self._kept[-1]}")
 
@@ -135,9 +166,11 @@ class Surveyor:
         if stamp is None or self._before is None:
             return False, None
         if changed := self._changed([fact for fact in step.facts if fact != PATHS]):
-            return False, "; ".join(self._describe(changed[:1]))
+            return False, self._cause(changed)
         if self._is_forced(step, stamp, survey):
             return False, f"stage={self._options.stage}"
+        if self._vacancy and owes_to_training(step):
+            return False, None
         if stamp.notes.get("exit_stage", self._options.exit_stage) != self._options.exit_stage:
             return False, None
         for leader in step.follows:
@@ -151,8 +184,7 @@ class Surveyor:
             return False
         if step.stage == "train" and survey.restart:
             return step.name == LAST_BLOCK or bool(stamp.notes.get("end", 0) > survey.restart)
-        # The graph belongs to decoding, but is made before training and owes nothing to it.
-        if step.name == GRAPH and self._start.stage in ("train", "combine"):
+        if step.name == GRAPH and (self._stops_early or self._start.stage in ("train", "combine")):
             return False
         return position(step.stage).rank >= self._start.rank
 

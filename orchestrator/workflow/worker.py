@@ -3,25 +3,35 @@
 import pkgutil
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from orchestrator.base.files import sync_directory
 from orchestrator.base.heap import keep_freed_memory
 from orchestrator.base.latency import await_file
+from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.pins import Pinned
+from orchestrator.networks.user.loading import load_class
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import Device, naming_faults
 from orchestrator.runtime.task import read_task
 from orchestrator.slots.stopwatch import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
+from orchestrator.stages.reading import FIRST_MODEL, check_module
 from orchestrator.stages.visibility import await_inputs
 from orchestrator.train import job  # noqa: F401 (imported here, it is no part of the first job's time)
+from orchestrator.train.tasks import InitTask
 
 
 def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
-    await_inputs(Experiment(Path(root)), step)
+    experiment = Experiment(Path(root))
+    await_inputs(experiment, step)
+    pinned = Pinned(experiment, step)
+    # As this process has imported it, so edits after that do no harm.
+    check_code = cache(partial(check_module, experiment, lambda model: load_class(model)[1]))
     device = Device(kind)
     if kind == "cpu":
         tune_for_cpu()
@@ -39,8 +49,16 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
             for model in task.awaited():
                 await_file(model)
             context.begin(COMPUTE)
-            with naming_faults():
-                return work(lane, task, context)
+            # No job's result counts until it has returned, but for the first model, which has no record.
+            with pinned.reading(), naming_faults():
+                check_code()
+                if not isinstance(task, InitTask):
+                    return work(lane, task, context)
+                draft = Checkpoints(task.output.parent).job_model(0, 0)
+                with Pinned(experiment, FIRST_MODEL).reading():
+                    result = work(lane, task.model_copy(update={"output": draft}), context)
+            sync_directory(draft.replace(task.output).parent)
+            return result
 
         return handle
 

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from unittest import mock
 
 from orchestrator.evaluation.budget import Budget
+from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots.pool import Job, Outcome
 from orchestrator.slots.worker import JobContext
 from orchestrator.stages.run_plan import RunPlan
@@ -12,10 +13,10 @@ from orchestrator.staleness.run import steps_through
 
 
 class OwnPool(AbstractContextManager):
-    def __init__(self):
+    def __init__(self, root=".", step=""):
         from orchestrator.workflow.worker import open_device
 
-        self._handle = open_device(".", "", "cpu")()
+        self._handle = open_device(root, step, "cpu")()
 
     def __exit__(self, *_):
         pass
@@ -73,11 +74,14 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     wanted = steps_through(run.steps, target, run.options.exit_stage)
     needed = {name for step in wanted for name in (step.name, *step.after)}
     steps = [step for step in run.steps if step.name in needed and step.name in survey.pending]
+    ran = []
     with (
-        mock.patch.object(Context, "pool", lambda *_, **__: OwnPool()),
+        mock.patch.object(Context, "pool", lambda own, *_, **__: OwnPool(own.experiment.root, own.step.name)),
         mock.patch("orchestrator.evaluation.background.SpareWorker", spare_worker),
         mock.patch("orchestrator.evaluation.background.Budget", spare_worker.budget),
     ):
         for step in steps:
+            ran += [] if Stamps(run.experiment).read(step.name) else [step.name]
             Context(run.experiment, RunPlan.read(run.experiment), step.name).run()
-    return [step.name for step in steps]
+    list(run.results())
+    return ran

@@ -25,17 +25,20 @@ def preconditioning_of(options: Options) -> dict[str, int | float]:
     }
 
 
-def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
-    assert options.ali
+def write_kaldi_model(experiment: Experiment, egs: Path, options: Options) -> None:
     model = read_model(experiment.final)
     shape = model.fields["network"]
-    transitions = read_transition_model(experiment.egs / TRANSITIONS)
+    transitions = read_transition_model(egs / TRANSITIONS)
     nnet2 = Nnet2(transitions, shape, reordered(shape, model.tensors, for_kaldi=True))
     rate = options.final_effective_lrate * options.num_jobs_final
     write_nnet2(experiment.kaldi_model, nnet2, rate, preconditioning_of(options))
+    write_text(experiment.root / CMVN_OPTS, f"{format_cmvn_opts(options.cmvn, options.norm_vars)}\n")
 
+
+def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
+    assert options.ali
+    write_kaldi_model(experiment, experiment.egs, options)
     cmvn_opts = experiment.root / CMVN_OPTS
-    write_text(cmvn_opts, f"{format_cmvn_opts(options.cmvn, options.norm_vars)}\n")
     if options.cmvn == "utterance":
         say(
             f"Kaldi's scripts take the speaker's mean, so they stop at {PER_UTTERANCE} in {cmvn_opts}. "

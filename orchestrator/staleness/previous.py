@@ -1,0 +1,178 @@
+"""`previous/N`: training that was replaced, kept as an experiment without its data, features and egs.
+
+A folder is made of links and copies, and gets its name last. It never changes after that, not even when its
+training comes back. So whenever a run is killed, the training is whole in one place at least.
+"""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.base.files import (
+    PARTIAL_SUFFIX,
+    atomic_writer,
+    read_record_or_empty,
+    sync_directory,
+    write_record,
+)
+from orchestrator.errors import DamagedFileError
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.migrate import DEFAULTS
+from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.monitor.run_state import record_ending
+from orchestrator.options import Options
+from orchestrator.stages import run_plan
+from orchestrator.stages.facts import PATHS, Facts, differences
+from orchestrator.stages.lending import borrowed_products
+from orchestrator.stages.train import SCHEDULE, TRAINING_FACTS
+
+FORMAT_VERSION = 1
+
+Wanted = Literal["same facts", "same egs", "none"]
+"""Which training may come back. Whoever has the features made again asks for more than the same facts."""
+
+
+def previous_trainings(experiment: Experiment) -> Iterator[tuple[Experiment, Facts]]:
+    """Newest first, with what each was made from. Older releases kept bare weights, which tell nothing."""
+    for number in sorted(_numbers(experiment), reverse=True):
+        kept = Experiment(experiment.previous / str(number))
+        if facts := read_facts(kept):
+            yield kept, facts
+
+
+def vacancy(experiment: Experiment, now: Facts | None = None) -> Wanted | None:
+    """While there is one, any training in the experiment's own folder is half removed or half restored."""
+    if not _vacancy(experiment).exists():
+        return None
+    asked = read_record_or_empty(_vacancy(experiment), FORMAT_VERSION)
+    if not asked or (now and differences(TRAINING_FACTS, asked["facts"], now)):
+        return "same facts"
+    wanted: Wanted = asked["wanted"]
+    return wanted
+
+
+def open_vacancy(experiment: Experiment, wanted: Wanted, facts: Facts) -> None:
+    write_record(_vacancy(experiment), FORMAT_VERSION, {"wanted": wanted, "facts": facts})
+
+
+def close_vacancy(experiment: Experiment) -> None:
+    _vacancy(experiment).unlink()
+    sync_directory(experiment.stamps)
+
+
+def set_aside(experiment: Experiment, cause: str) -> Path:
+    """It removes nothing."""
+    models, facts = _models(experiment), read_facts(experiment)
+    for kept, theirs in previous_trainings(experiment):
+        is_alike = facts and not differences(facts.keys() - {PATHS, DEFAULTS}, theirs, facts)
+        if is_alike and all(_are_same(path, place_in(kept, experiment, path)) for path in models):
+            return kept.root
+    kept = Experiment(experiment.previous / f".new{PARTIAL_SUFFIX}")
+    shutil.rmtree(kept.root, ignore_errors=True)
+    stamps = Stamps(experiment)
+    bulk = experiment.data(TRAIN).parent, experiment.root / "features", experiment.root / "egs"
+    results = [path for name in stamps.names() for path in stamps.products(name)]
+    for path in [*results, *models, experiment.kaldi_model, experiment.best]:
+        if not any(map(path.is_relative_to, bulk)):
+            link(path, place_in(kept, experiment, path))
+    # These are written to in place, so a link would not keep them as they are.
+    done = [*map(stamps.path, stamps.names()), *experiment.stamps.glob("facts*.json")]
+    said = [experiment.config, experiment.environment, run_plan.RunPlan.path(experiment)]
+    for path in [*done, *said, *experiment.records(), *experiment.own_logs()]:
+        copy(path, place_in(kept, experiment, path), durable=path.suffix != ".log")
+    record_ending(kept, "stopped", f"It was set aside: {cause}.")
+    _complete(kept, experiment)
+    sync_folders(kept.root)
+    folder = kept.root.rename(experiment.previous / str(max(_numbers(experiment), default=0) + 1))
+    sync_directory(experiment.previous)
+    sync_directory(experiment.root)
+    return folder
+
+
+def place_in(target: Experiment, source: Experiment, path: Path) -> Path:
+    return target.root / path.relative_to(source.root)
+
+
+def link(source: Path, target: Path) -> None:
+    """For a file that korch only ever replaces whole. It is copied where the file system has no links."""
+    if not os.path.lexists(source):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        copy(source, target)
+
+
+def copy(source: Path, target: Path, *, durable: bool = True) -> None:
+    if source.exists():
+        with source.open("rb") as old, atomic_writer(target, durable=durable) as new:
+            shutil.copyfileobj(old, new)
+
+
+def sync_folders(root: Path) -> None:
+    for folder, _, _ in os.walk(root):
+        sync_directory(Path(folder))
+
+
+def _vacancy(experiment: Experiment) -> Path:
+    return experiment.stamps / "vacancy.json"
+
+
+def _numbers(experiment: Experiment) -> list[int]:
+    return [int(path.name) for path in experiment.previous.glob("*") if path.name.isdecimal()]
+
+
+def _models(experiment: Experiment) -> list[Path]:
+    checkpoints = Checkpoints(experiment.models)
+    return [path for path in (*map(checkpoints.model, checkpoints.kept()), experiment.final) if path.exists()]
+
+
+def _are_same(one: Path, other: Path) -> bool:
+    return other.exists() and (one.samefile(other) or filecmp.cmp(one, other, shallow=False))
+
+
+def _complete(kept: Experiment, experiment: Experiment) -> None:
+    """Stands in for what an unfinished run has yet to make. No stamp lists it, so it never comes back."""
+    # Imported late, since they need numpy.
+    from orchestrator.decode import hypotheses
+    from orchestrator.decode.searchers import Search
+    from orchestrator.decode.sweep import middle_of_grid
+    from orchestrator.experiment.model_file import read_model, weights_of, write_model
+
+    if not (plan := read_record_or_empty(run_plan.RunPlan.path(kept), run_plan.FORMAT_VERSION)):
+        return
+    options, checkpoints = Options(**plan["options"]), Checkpoints(kept.models)
+    features = {} if (experiment.data(TRAIN) / "feats.scp").exists() else plan["feature_config"]
+    for iteration in reversed(checkpoints.kept()):
+        if not kept.final.exists():
+            with suppress(DamagedFileError):
+                model = read_model(checkpoints.model(iteration))
+                write_model(
+                    kept.final, weights_of(model), {**model.fields, "features": features}, durable=True
+                )
+    if options.decodes and kept.graph.exists() and not kept.choice.exists():
+        choice = {**asdict(middle_of_grid(options)), "search": asdict(Search.of(options))}
+        write_record(kept.choice, hypotheses.FORMAT_VERSION, choice)
+    if options.ali and kept.final.exists() and not kept.kaldi_model.exists():
+        _complete_for_kaldi(kept, experiment, options)
+
+
+def _complete_for_kaldi(kept: Experiment, experiment: Experiment, options: Options) -> None:
+    from orchestrator.objectives.nnet2.export import write_kaldi_model
+    from orchestrator.stages.lending import locate
+
+    # The transition model is among the egs, which another experiment may have made anew.
+    before = Experiment(experiment.root, locate(options).lender if options.egs_dir else None)
+    schedule = Stamps(kept).read(SCHEDULE)
+    if schedule and schedule.notes.get("borrowed", {}) in ({}, borrowed_products(before)):
+        with suppress(FileNotFoundError):
+            write_kaldi_model(kept, before.egs, options)

@@ -1,0 +1,78 @@
+"""Brings back training that was set aside, once the egs show that it would be done the same again."""
+
+from orchestrator.base.console import say
+from orchestrator.base.files import sync_directory
+from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.digests import Digests
+from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.stages import facts
+from orchestrator.stages.egs import EGS, example_facts
+from orchestrator.stages.facts import Facts, differences, is_setting
+from orchestrator.stages.features import input_facts
+from orchestrator.stages.lending import borrowed_products, digest_products
+from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.train import LAST_BLOCK, SCHEDULE, TRAINING_FACTS
+from orchestrator.staleness.previous import close_vacancy, copy, link, place_in, previous_trainings, vacancy
+from orchestrator.staleness.survey import Surveyor, owes_to_training
+
+
+def restore_training(experiment: Experiment, plan: RunPlan, *, or_begin: bool) -> None:
+    """`or_begin` is for the last moment: if nothing comes back now, training starts from the beginning."""
+    if not (wanted := vacancy(experiment)):
+        return
+    now, ours = Stamps(experiment).read_facts(), digest_products(experiment) | borrowed_products(experiment)
+    if now and EGS in ours and wanted != "none":
+        for kept, then in previous_trainings(experiment):
+            schedule = Stamps(kept).read(SCHEDULE)
+            theirs = digest_products(kept) | (schedule.notes.get("borrowed", {}) if schedule else {})
+            same = {name for name, digest in ours.items() if theirs.get(name) == digest}
+            seen = _by_features(then, now, same, strict=wanted == "same egs")
+            changed = set(differences(TRAINING_FACTS, then, seen))
+            if EGS in same:
+                labels = set(example_facts(TRAIN)) - set(input_facts(TRAIN))
+                changed -= {fact for fact in labels if not is_setting(fact)}
+            if not changed and (EGS in same or wanted == "same facts"):
+                _bring_back(experiment, kept, plan, seen)
+                close_vacancy(experiment)
+                say(f"the training in {kept.root} fits these features, egs and options, and is brought back")
+                return
+    if or_begin:
+        close_vacancy(experiment)
+
+
+def _by_features(then: Facts, now: Facts, same: set[str], *, strict: bool) -> Facts:
+    """Today's facts, with each set's audio judged by the features that came of it."""
+    seen = dict(now)
+    for name in now[facts.SETS]:
+        if name in same:
+            seen |= {fact: then.get(fact) for fact in (facts.audio(name), facts.given(name))}
+        # The index of ready-made features also differs once they have moved.
+        elif strict and then.get(facts.archives(name)) == now[facts.archives(name)]:
+            seen[facts.audio(name)] = "what gave other features"
+    return seen
+
+
+def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: Facts) -> None:
+    """The checkpoints and their records, and the later results that still stand."""
+    checkpoints, steps = Checkpoints(kept.models), list(plan.steps.values())
+    for path in [*map(checkpoints.model, checkpoints.kept()), kept.best]:
+        link(path, place_in(experiment, kept, path))
+    for path in [*kept.records(), *kept.training_logs()]:
+        copy(path, place_in(experiment, kept, path), durable=path.suffix != ".log")
+    options = plan.options.model_copy(update={"stage": None})
+    pending = Surveyor(kept, options, seen, Digests()).survey(steps).pending
+    ours, theirs, folders = Stamps(experiment), Stamps(kept), {experiment.models}
+    for step in steps:
+        if step.name in pending or not owes_to_training(step):
+            continue
+        # Training that is through may have been cut into other blocks.
+        name = LAST_BLOCK if step.is_block and not theirs.read(step.name) else step.name
+        # The stamp goes first, so that after a kill the next run knows the files as korch's.
+        copy(theirs.path(name), ours.path(step.name))
+        for path in theirs.products(name):
+            link(path, target := place_in(experiment, kept, path))
+            folders |= {target.parent, target.parent.parent} - {experiment.root.parent}
+    for folder in {experiment.root, *folders}:
+        if folder.exists():
+            sync_directory(folder)
