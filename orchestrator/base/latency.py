@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.errors import KorchError
@@ -17,17 +18,36 @@ def patience() -> float:
     return float(os.environ.get(VARIABLE, 0))
 
 
-def eventually(condition: Callable[[], bool]) -> bool:
+def exists(path: Path) -> bool:
+    """NFS remembers a failed look-up for up to a minute, unless the directory is opened meanwhile."""
+    _look_anew(path)
+    return path.exists()
+
+
+def eventually(condition: Callable[[], bool], about: Path) -> bool:
+    """`about` is the file on which the condition turns."""
     deadline = time.monotonic() + patience()
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
+        _look_anew(about)
     return holds
+
+
+def appears(path: Path) -> bool:
+    return eventually(path.exists, path)
 
 
 def await_file(path: Path) -> None:
     """For a file that is known to have been written. Its absence is not damage, so nothing is discarded."""
-    if VARIABLE in os.environ and not eventually(path.exists):
+    if VARIABLE in os.environ and not appears(path):
         raise KorchError(describe_late(path))
+
+
+def _look_anew(path: Path) -> None:
+    for directory in path.parents:
+        with suppress(OSError):
+            os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+            return
 
 
 def describe_late(path: Path) -> str:

@@ -1,8 +1,8 @@
 """Slots inside one sbatch or salloc allocation: a worker on each of its GPUs, started by srun."""
 
 import os
+import re
 import signal
-from collections.abc import Sequence
 
 from orchestrator.base.console import say
 from orchestrator.base.wording import counted
@@ -12,12 +12,14 @@ from orchestrator.cluster.slurm import Slurm
 from orchestrator.errors import KorchError
 from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.source import Slot
-from orchestrator.slots.visible import hides_all
 
-# Each step sees all that the job has on its node, and the locks share it out. That needs no knowledge of how
-# the site spells a GPU, and no step waits for memory that another holds.
-_SRUN = ("srun", "--quiet", "--overlap", "--whole", "--ntasks-per-node=1", "--export=ALL")
-_REPORT = 'echo "korch $SLURMD_NODENAME $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"'
+# Each step sees all that the job has on its node, and the locks share it out. So no step waits for a GPU or
+# for memory that another holds.
+_SRUN = ("srun", "--quiet", "--overlap", "--whole", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1")
+# Before this, --overlap shared only the CPUs.
+_OLDEST_SLURM = (22, 5)
+# srun would take the job's way of asking for GPUs for the step's.
+_GPU_OPTIONS = re.compile(r"SLURM_(GPUS(_PER_\w+)?|GPU_BIND|GRES\w*|TRES_\w+|\w+_PER_(GPU|TRES))")
 
 
 def reaches_other_hosts() -> bool:
@@ -36,7 +38,7 @@ class AllocationSlots(RemoteSlots):
 
     def __init__(self, request: SlotRequest) -> None:
         super().__init__()
-        cores, gpus = _survey()
+        cores, gpus = allocated()
         on_gpus = request.wants_gpus and any(gpus.values())
         if request.use_gpu in ("yes", "wait") and not on_gpus:
             raise KorchError(f"use_gpu={request.use_gpu}, but this allocation has no GPU. Ask for some.")
@@ -49,7 +51,7 @@ class AllocationSlots(RemoteSlots):
         self._slots = [
             Slot(
                 f"slot {place} of {node}",
-                launcher=[*_srun(1), f"--nodelist={node}", *each],
+                launcher=[*step_on(node, gpus[node] if on_gpus else 0), *each],
                 kill_signal=signal.SIGTERM,  # an srun that is killed outright leaves its step running
             )
             for place, node in places
@@ -80,16 +82,28 @@ class AllocationSlots(RemoteSlots):
         pass
 
 
-def _srun(nodes: int) -> Sequence[str]:
-    return [*_SRUN, f"--nodes={nodes}", f"--ntasks={nodes}"]
+def step_on(node: str, gpus: int) -> list[str]:
+    """The start of a command that runs on one node, with all of the job's GPUs there."""
+    unset = [f"--unset={name}" for name in os.environ if _GPU_OPTIONS.fullmatch(name)]
+    gres = f"--gres=gpu:{gpus}" if gpus else "--gres=none"
+    return ["env", *unset, *_SRUN, "--export=ALL", f"--nodelist={node}", gres]
 
 
-def _survey() -> tuple[dict[str, int], dict[str, int]]:
-    """The cores and the GPUs that a step gets on each node."""
-    command = [*_srun(int(os.environ["SLURM_JOB_NUM_NODES"])), "sh", "-c", _REPORT]
+def allocated() -> tuple[dict[str, int], dict[str, int]]:
+    """The cores and the GPUs that the job has on each node."""
+    ask = _WithinJob().ask
+    version = re.search(r"(\d+)\.(\d+)", ask(["srun", "--version"]))
+    if version and (int(version[1]), int(version[2])) < _OLDEST_SLURM:
+        raise KorchError(
+            f"workers on several nodes of an allocation need SLURM 22.05, and this is {version[0]}. "
+            "Ask for one node, or run with --profile conf/slurm outside an allocation."
+        )
     cores, gpus = {}, {}
-    for line in _WithinJob().ask(command).splitlines():
-        if line.startswith("korch "):
-            _, node, count, devices = line.split(" ", 3)
-            cores[node], gpus[node] = int(count), 0 if hides_all(devices) else len(devices.split(","))
+    details = ask(["scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"]])
+    for nodes, cpus, gres in re.findall(r"^ +Nodes=(\S+) CPU_IDs=(\S+) .*GRES=(\S*)", details, re.MULTILINE):
+        spans = [[int(end) for end in span.split("-")] for span in cpus.split(",")]
+        # Such as gpu:a100:2(IDX:0-1),gpu:v100:1(IDX:4)
+        counts = re.findall(r"(?:^|,)gpu(?::[^,(]*)?:(\d+)\(", gres)
+        for node in ask(["scontrol", "show", "hostnames", nodes]).split():
+            cores[node], gpus[node] = sum(span[-1] - span[0] + 1 for span in spans), sum(map(int, counts))
     return cores, gpus

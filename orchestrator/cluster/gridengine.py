@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import pwd
+import time
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
@@ -11,9 +12,14 @@ from orchestrator.cluster.scheduler import Entry, Scheduler, SchedulerError, Sta
 
 # `qsub -w v` ignores what hosts report, and so takes these for unknown unless the site counts them.
 _REPORTED_BY_HOSTS = ("mem_free", "mf", "mem_total", "mt", "virtual_free", "vf", "swap_free", "sf")
+# A master that restarts marks every queue `u` until its host has reported, which takes up to a few minutes.
+_UNREACHABLE_SECONDS = 300
 
 
 class GridEngine(Scheduler):
+    def __init__(self, *_: Sequence[str]) -> None:
+        self._unreachable_since: dict[str, float] = {}
+
     def submit_line(self, name: str, request: Sequence[str]) -> list[str]:
         # The script opens its own log, since qsub reads $ , and : in a file's name. -C '' keeps qsub from
         # looking for options in the script.
@@ -49,17 +55,18 @@ class GridEngine(Scheduler):
         self.ask(["qsub", "-w", "v", *verifiable], "true\n")
 
     def entries(self) -> list[Entry]:
-        answer = self.ask(["qstat", "-f", "-ne", "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name])
-        try:
-            root = ElementTree.fromstring(answer)
-        except ElementTree.ParseError:
-            raise SchedulerError(f"qstat -xml says: {answer[:200]}") from None
-        return [
+        # If the master does not answer, the hosts get their time anew.
+        earlier, self._unreachable_since, now = self._unreachable_since, {}, time.monotonic()
+        entries = {}
+        # A user's ~/.sge_qstat may narrow the queues. But to name them all hides the jobs that fit none.
+        for holder in (*self._listing().iter(), *self._listing("-q", "*").iter()):
+            queue = holder.findtext("name", "")
             # A queue's state has a `u` while its host does not answer.
-            self._entry(job, unreachable="u" in holder.findtext("state", ""))
-            for holder in root.iter()
-            for job in holder.findall("job_list")
-        ]
+            if holder.tag == "Queue-List" and "u" in holder.findtext("state", ""):
+                self._unreachable_since[queue] = earlier.get(queue, now)
+            is_lost = now - self._unreachable_since.get(queue, now) > _UNREACHABLE_SECONDS
+            entries |= {job.findtext("JB_job_number"): (job, is_lost) for job in holder.findall("job_list")}
+        return [self._entry(job, unreachable=is_lost) for job, is_lost in entries.values()]
 
     def cancel(self, ids: Sequence[str]) -> None:
         try:
@@ -76,6 +83,14 @@ class GridEngine(Scheduler):
             parts = reversed(resources["h_rt"].split(":"))
             return float(sum(float(part or 0) * 60**place for place, part in enumerate(parts)))
         return None
+
+    def _listing(self, *options: str) -> ElementTree.Element:
+        user = pwd.getpwuid(os.getuid()).pw_name
+        answer = self.ask(["qstat", "-f", "-ne", "-xml", "-s", "prsh", "-u", user, *options])
+        try:
+            return ElementTree.fromstring(answer)
+        except ElementTree.ParseError:
+            raise SchedulerError(f"qstat -xml says: {answer[:200]}") from None
 
     def _entry(self, job: ElementTree.Element, *, unreachable: bool) -> Entry:
         job_id, name, state = (job.findtext(tag, "") for tag in ("JB_job_number", "JB_name", "state"))

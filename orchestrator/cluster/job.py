@@ -63,7 +63,8 @@ class QueueJob:
         if listing.asked_at < self._submitted_at:
             return None
         entry = listing.entries.get(self.id)
-        if entry and entry.state != State.ENDED:
+        failed_start = entry is not None and entry.may_be_failed_start and self.host is None
+        if entry and entry.state != State.ENDED and not failed_start:
             self.status, self._missed_at = entry.words, None
             if entry.state == State.WAITING:
                 self._last_seen_waiting = listing.asked_at
@@ -75,6 +76,8 @@ class QueueJob:
         self._missed_at = self._missed_at or time.monotonic()
         if self._code is None and time.monotonic() - self._missed_at < patience:
             return None
+        if failed_start:
+            return Ending("was cancelled before its node started it, as by a failed prolog", may_retry=True)
         if self._missed_at - self._last_seen_waiting >= self._time_limit:
             return Ending("reached its time limit", may_retry=True)
         if self._code is not None:

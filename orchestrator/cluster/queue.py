@@ -3,7 +3,6 @@
 Unlike an id, a name is known before the job is submitted, so no crash can leave a job unaccounted for.
 """
 
-import re
 import threading
 import time
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ class Listing:
 class Queue:
     def __init__(self, site: Site, family: str) -> None:
         self.site, self.family = site, family
-        self.scheduler = SCHEDULERS[site.scheduler]()
+        self.scheduler = SCHEDULERS[site.scheduler](site.request(gpu=False), site.request(gpu=True))
         self._listing = Listing(float("-inf"), {})
         self._next_look = 0.0
         self._unanswered = False
@@ -34,12 +33,7 @@ class Queue:
         return self.scheduler.submit_line(self.name(member), self.site.request(gpu=gpu))
 
     def submit(self, member: str, script: str, *, gpu: bool) -> str:
-        line = self.submit_line(member, gpu=gpu)
-        answer = self.scheduler.ask(line, script)
-        # A site's wrapper may greet first, and SLURM may add the cluster's name.
-        if not (found := re.search(r"^(\d+)(;\S+)?$", answer, re.MULTILINE)):
-            raise SchedulerError(f"{line[0]} printed no job id, but: {answer.strip()[:200]}")
-        return found[1]
+        return self.scheduler.submit(self.name(member), self.site.request(gpu=gpu), script)
 
     def listing(self) -> Listing:
         """The latest. One question covers all jobs, and is put in the background, as it can take a while."""

@@ -1,6 +1,7 @@
 """What korch needs of a scheduler. Every request is in the site's own words, and is passed on as it is."""
 
 import os
+import re
 import shlex
 import subprocess
 from abc import ABC, abstractmethod
@@ -30,6 +31,7 @@ class Entry:
     state: State
     words: str  # what has happened to it, to follow "it"
     in_queue: bool = True  # SLURM also lists the jobs that have recently left
+    may_be_failed_start: bool = False  # which it is, if its script never began
 
 
 class SchedulerError(KorchError):
@@ -38,12 +40,24 @@ class SchedulerError(KorchError):
 
 class Scheduler(ABC):
     @abstractmethod
+    def __init__(self, *requests: Sequence[str]) -> None:
+        """All that its jobs may ask for."""
+
+    @abstractmethod
     def submit_line(self, name: str, request: Sequence[str]) -> list[str]:
         """A command that reads a job script from its standard input, and prints the job's id first."""
 
+    def submit(self, name: str, request: Sequence[str], script: str) -> str:
+        line = self.submit_line(name, request)
+        answer = self.ask(line, script)
+        # A site's wrapper may greet first, and SLURM may add the cluster's name.
+        if not (found := re.search(r"^\d+(;\S+)?$", answer, re.MULTILINE)):
+            raise SchedulerError(f"{line[0]} printed no job id, but: {answer.strip()[:200]}")
+        return found[0]
+
     @abstractmethod
     def check(self, request: Sequence[str]) -> None:
-        """Raise if such a job could never run. Nothing is submitted."""
+        """Raise if such a job could never run."""
 
     @abstractmethod
     def entries(self) -> list[Entry]:

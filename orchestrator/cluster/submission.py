@@ -62,7 +62,7 @@ class Submission:
 
     def _has_appeared(self, path: Path) -> bool:
         self._ended_at = self._ended_at or time.monotonic()
-        if path.exists():
+        if latency.exists(path):
             return True
         if time.monotonic() - self._ended_at > latency.patience():
             raise KorchError(latency.describe_late(path))

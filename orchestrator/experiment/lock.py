@@ -13,7 +13,6 @@ from typing import IO, NamedTuple
 
 from orchestrator.base import latency
 from orchestrator.base.console import say
-from orchestrator.base.files import atomic_writer
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 
@@ -41,12 +40,16 @@ class Sighting(NamedTuple):
 
 
 class Ownership:
-    """The driver holds `run.lock` and names itself in `owner`. Its jobs share `jobs.lock`."""
+    """The driver names itself in `owner`, and shows a pulse there. That is all that other hosts go by.
+
+    Locks tell faster, but only on one host: some file systems keep them to each host, and on NFSv3 those of
+    a dead host stay. So each host has its own, one for the driver and one that its jobs share.
+    """
 
     def __init__(self, experiment: Experiment) -> None:
         self._root = experiment.root
-        self._run_lock = experiment.stamps / "run.lock"
-        self._jobs_lock = experiment.stamps / "jobs.lock"
+        self._run_lock = experiment.stamps / f"run.{socket.gethostname()}.lock"
+        self._jobs_lock = experiment.stamps / f"jobs.{socket.gethostname()}.lock"
         self._owner = experiment.stamps / "owner"
         self._name = os.environ.get(_OWNER_VARIABLE, "")
         self._pulse, self._pulse_seen_at = 0, time.monotonic()
@@ -54,21 +57,20 @@ class Ownership:
     @contextmanager
     def own(self, cancel_orphans: Callable[[], None] = lambda: None) -> Iterator[None]:
         with _open(self._run_lock) as lock:
-            if not _take(lock, fcntl.LOCK_EX, _RUN_LOCK_PATIENCE_SECONDS):
+            if not (_take(lock, fcntl.LOCK_EX, _RUN_LOCK_PATIENCE_SECONDS) and self._claim(lock)):
                 raise KorchError(
                     f"{self._root} is in use by a live run ({self._read_owner() or 'just starting'}). "
                     "Wait for it or stop it, or give another exp=."
                 )
-            name = f"process {os.getpid()} on {socket.gethostname()} since {time.strftime('%F %T')}"
-            with atomic_writer(self._owner, durable=False) as stream:
-                stream.write(name.encode())
-            os.environ[_OWNER_VARIABLE] = name
-            threading.Thread(target=self._show_pulse, daemon=True).start()
+            os.environ[_OWNER_VARIABLE] = self._name
+            ended = threading.Event()
+            threading.Thread(target=self._show_pulse, args=[ended], daemon=True).start()
             try:
                 cancel_orphans()
                 self._wait_for_orphans()
                 yield
             finally:
+                ended.set()
                 self.dismiss_jobs()
 
     def sight(self) -> Sighting | None:
@@ -87,7 +89,8 @@ class Ownership:
         return Sighting(self._name, alive, 0.0 if alive and silence < _SILENCE_SECONDS else silence)
 
     def dismiss_jobs(self) -> None:
-        self._owner.unlink(missing_ok=True)
+        if self._read_owner() == self._name:
+            self._owner.unlink(missing_ok=True)
 
     @contextmanager
     def serve(self) -> Iterator[None]:
@@ -95,7 +98,7 @@ class Ownership:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _interrupt)
         if self._run_is_elsewhere():
-            latency.eventually(lambda: self._read_owner() == self._name)
+            latency.eventually(lambda: self._read_owner() == self._name, self._owner)
         with _open(self._jobs_lock) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             if not self._run_is_live():
@@ -117,7 +120,6 @@ class Ownership:
     def _run_is_live(self) -> bool:
         if not self._name or self._read_owner() != self._name:
             return False
-        # Some shared file systems keep locks to each host, so from elsewhere a free lock proves nothing.
         if self._run_is_elsewhere():
             return self._has_pulse()
         with _open(self._run_lock) as lock:
@@ -126,11 +128,46 @@ class Ownership:
     def _run_is_elsewhere(self) -> bool:
         return f" on {socket.gethostname()} since " not in self._name
 
-    def _show_pulse(self) -> None:
+    def _claim(self, lock: IO[bytes]) -> bool:
+        if latency.exists(self._owner):
+            self._name = self._read_owner() or ""
+            if self._run_is_elsewhere() and not self._falls_silent(lock):
+                return False
+            self.dismiss_jobs()
+        self._name = f"process {os.getpid()} on {socket.gethostname()} since {time.strftime('%F %T')}"
+        try:
+            with self._owner.open("x") as stream:
+                stream.write(self._name)
+        except FileExistsError:
+            return False
+        return True
+
+    def _falls_silent(self, own: IO[bytes]) -> bool:
+        """Both times are the file server's, since two hosts' clocks may differ."""
+        first = None
         while True:
-            time.sleep(_PULSE_SECONDS)
-            with suppress(OSError):
-                os.utime(self._owner)
+            os.utime(own.fileno())
+            try:
+                with self._owner.open("rb") as stream:
+                    pulse = os.fstat(stream.fileno()).st_mtime
+            except FileNotFoundError:
+                return True
+            if os.fstat(own.fileno()).st_mtime - pulse > _SILENCE_SECONDS + _STOP_GRACE_SECONDS:
+                return True
+            if first is None:
+                say(f"waiting to see whether a run on another host is alive ({self._name})")
+            if (first := first or pulse) != pulse:
+                return False
+            time.sleep(_PULSE_SECONDS / 2)
+
+    def _show_pulse(self, ended: threading.Event) -> None:
+        while not ended.wait(_PULSE_SECONDS):
+            if (owner := self._read_owner()) == self._name:
+                with suppress(OSError):
+                    os.utime(self._owner)
+            elif owner and not ended.is_set():
+                say(f"error: {self._root} was taken over while this run was suspended, by {owner}.")
+                os._exit(1)
 
     def _has_pulse(self) -> bool:
         """Only a change counts, since two hosts' clocks may differ. Opening the file makes NFS look anew."""

@@ -30,4 +30,4 @@ def await_inputs(experiment: Experiment, name: str) -> None:
 
 def _await_checkpoint(checkpoints: Checkpoints, iteration: int) -> None:
     """If it stays away it has been lost since, and training goes back to an earlier one."""
-    latency.eventually(lambda: max(checkpoints.kept(), default=0) >= iteration)
+    latency.eventually(lambda: max(checkpoints.kept(), default=0) >= iteration, checkpoints.model(iteration))

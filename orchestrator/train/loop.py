@@ -157,7 +157,7 @@ class Trainer:
         return sound, model or self._initialise()
 
     def _sound_model(self, iteration: int) -> TensorFile | None:
-        latency.eventually(self._checkpoints.model(iteration).exists)
+        latency.appears(self._checkpoints.model(iteration))
         try:
             return read_model(self._checkpoints.model(iteration))
         except DamagedFileError as error:

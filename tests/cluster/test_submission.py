@@ -10,6 +10,7 @@ import pytest
 from orchestrator.base import latency
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.scheduler import SchedulerError, State
+from orchestrator.cluster.site import Site
 from orchestrator.cluster.submission import Submission
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
@@ -76,7 +77,7 @@ def test_slurm_interrupts_and_the_step_is_submitted_again(slurm, submit, capsys)
 
 def test_a_request_that_slurm_accepts_and_can_never_run_is_withdrawn(slurm, submit):
     (message,) = outcomes(submit(slurm, "long", "true", "--time=5-0"))
-    assert "can never start (PartitionTimeLimit)" in message and not slurm.jobs()
+    assert "can never start (Partition" in message and not slurm.jobs()
 
 
 def test_gridengine_is_tried_again_for_as_long_as_that_gets_further(gridengine, submit, capsys):
@@ -93,7 +94,86 @@ def test_gridengine_is_tried_again_for_as_long_as_that_gets_further(gridengine, 
     wait_until(lambda: not gridengine.jobs())
 
 
-def test_a_gridengine_host_that_falls_silent_is_noticed(gridengine, submit, tmp_path, capsys):
+def test_slurm_waits_for_what_can_still_run(slurm, submit, capsys):
+    slurm.do("scontrol", "create", "PartitionName=short", "Nodes=ALL", "MaxTime=10")
+    slurm.do("scontrol", "update", "NodeName=node[1-2]", "State=DRAIN", "Reason=test")
+    for request in ("--gres=gpu:1", "--time=60 --partition=short,main"):
+        slurm.scheduler.check(request.split())
+    for request, cause in [
+        ("--gres=gpu:3", "configuration is not available"),
+        ("--time=5-0", r"can never start \(Partition"),
+        ("--time=5-0 --partition=short,main", "(?s)partition short.*partition main.*can never start"),
+    ]:
+        with pytest.raises(SchedulerError, match=cause):
+            slurm.scheduler.check(request.split())
+    assert not slurm.jobs()
+
+    steps = [
+        submit(slurm, each, "true", f"--time=60 --partition={each}") for each in ("short,main", "main,short")
+    ]
+    wait_until(
+        lambda: all(
+            each.is_done() or "(None)" not in each.job.status != "waits in the queue" for each in steps
+        )
+    )
+    Path(slurm.env["CLUSTER_DIR"], "break-prolog").touch()
+    slurm.do("scontrol", "update", "NodeName=node[1-2]", "State=RESUME")
+    assert outcomes(*steps) == [True, True]
+    assert "as by a failed prolog, so it is submitted again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("reason", "partitions", "state"),
+    [
+        ("QOSMinGRES", "gpu", State.STOPPED),
+        ("QOSMinCpuNotSatisfied", "gpu", State.STOPPED),
+        ("QOSMaxGRESPerUser", "gpu", State.WAITING),
+        ("PartitionTimeLimit", "long,short", State.WAITING),
+    ],
+)
+def test_a_job_on_another_cluster_is_followed_and_cancelled_there(
+    tmp_path, monkeypatch, reason, partitions, state
+):
+    """Such jobs and reasons need an accounting database, so the programs answer as SLURM's did with one."""
+    answers = {
+        "sbatch": "7;far",
+        "squeue": f"CLUSTER: far\n7|far|PENDING|{reason}|{partitions}||a.b",
+        "scancel": "",
+    }
+    for program, answer in answers.items():
+        only_there = (
+            f'case " $* " in *" --clusters=far "*|*" -M far "*) echo "{answer}"; echo "$@" >$0.log;; esac'
+        )
+        (tmp_path / program).write_text(f"#!/bin/sh\n{only_there}\n")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    site = Site("slurm", gpu_jobs="-M far")
+    job_id = Queue(site, "b").submit("a", "", gpu=True)
+    assert [(each.id, each.state) for each in Queue(site, "b").members()] == [(job_id, state)]
+    assert Queue(site, "b").cancel() and (tmp_path / "scancel.log").read_text().split()[-1] == "7"
+
+
+def test_gridengine_jobs_outlast_a_restart_of_the_master_and_a_users_defaults(gridengine, submit, capsys):
+    cluster = Path(gridengine.env["CLUSTER_DIR"])
+    (cluster / "default/common/sge_qstat").write_text("-s r -q none.q\n")
+    held = submit(gridengine, "held", "true", "-h")
+    step = submit(gridengine, "step", "touch step; until [ -e go ]; do sleep 0.1; done")
+    started(step, "step")
+    assert gridengine.jobs().keys() == {"held.korch-test", "step.korch-test"}
+    # The host is silent for a while, as it is until it reports to a master that has restarted.
+    (cluster / "global").write_text(gridengine.do("qconf", "-sconf").replace("0:0:30", "0:0:5"))
+    gridengine.do("qconf", "-Mconf", str(cluster / "global"))
+    os.kill(gridengine.daemon("sge_execd"), signal.SIGSTOP)
+    wait_until(lambda: "all.q" in gridengine.do("qstat", "-f", "-qs", "u", "-q", "*"))
+    states = {entry.id: entry.state for entry in gridengine.scheduler.entries()}
+    assert states == {held.job.id: State.WAITING, step.job.id: State.RUNNING}
+    os.kill(gridengine.daemon("sge_execd"), signal.SIGCONT)
+    Path("go").touch()
+    assert outcomes(step) == [True] and "submitted again" not in capsys.readouterr().err
+
+
+def test_a_gridengine_host_that_falls_silent_is_noticed(gridengine, submit, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("orchestrator.cluster.gridengine._UNREACHABLE_SECONDS", 1)
     stranded = submit(gridengine, "stranded", "touch stranded; sleep 900")
     first = started(stranded, "stranded")
     (tmp_path / "global").write_text(gridengine.do("qconf", "-sconf").replace("0:0:30", "0:0:5"))

@@ -17,7 +17,7 @@ from orchestrator.experiment.paths import Experiment
 from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
 from orchestrator.slots.pool import Job, Pool, SlotRequest
-from tests.cluster.throwaway import WITH_CLUSTER
+from tests.cluster.throwaway import WITH_CLUSTER, throwaway
 from tests.waiting import wait_until
 
 TOY = [sys.executable, str(Path(__file__).parent.parent / "slots/toy_worker.py")]
@@ -97,9 +97,10 @@ def test_a_worker_on_another_host_leaves_when_its_driver_falls_silent(tmp_path):
     owner, name = experiment.stamps / "owner", "process 1 on another-host since today"
     owner.write_text(name)
     impatient = (
-        "import sys; from orchestrator.workflow import attendant, ownership\n"
-        "ownership._PULSE_SECONDS, ownership._SILENCE_SECONDS = 0.1, 3\n"
-        "sys.exit(attendant.main(*sys.argv[1:]))"
+        "import sys; from orchestrator.cluster import worker_job\n"
+        "from orchestrator.experiment import lock\n"
+        "lock._PULSE_SECONDS, lock._SILENCE_SECONDS = 0.1, 3\n"
+        "sys.exit(worker_job.main(*sys.argv[1:]))"
     )
     command = [sys.executable, "-c", impatient, tmp_path, mailbox, *TOY]
     with subprocess.Popen(command, env={**os.environ, "KORCH_RUN": name}) as attendant:
@@ -134,6 +135,20 @@ def test_from_the_shell_of_salloc_workers_reach_every_node(slurm, experiment, mo
             (again,) = pool.run(jobs(experiment, {"name": "crash", "faults": ["kill"]}))
             assert again.attempts == 2
         wait_until(lambda: not slurm.do("squeue", "--steps", "--noheader"))
+
+
+def test_a_step_gets_all_gpus_of_its_node_however_the_job_asked_for_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUS_PER_NODE", "2")
+    program = (
+        "from subprocess import run; from orchestrator.cluster.allocation import allocated, step_on\n"
+        "for node, gpus in sorted(allocated()[1].items()):\n"
+        "    run([*step_on(node, gpus), 'sh', '-c', 'echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES'])"
+    )
+    requests = ["--gpus=4", "--ntasks=4 --gpus-per-task=1", "--gpus=4 --ntasks-per-gpu=1", "-N2 --gres=gpu:2"]
+    with throwaway("slurm", monkeypatch) as slurm:
+        for request in requests:
+            shown = slurm.do("salloc", "--quiet", *request.split(), sys.executable, "-c", program)
+            assert shown.splitlines() == ["node1 0,1", "node2 0,1"], request
 
 
 def test_only_whole_lines_that_have_arrived_are_read(tmp_path):

@@ -25,7 +25,8 @@ def run(options, target="report"):
 
 
 def models(exp):
-    return {path: (path.stat().st_ino, path.read_bytes()) for path in Path(exp).rglob("*.safetensors")}
+    paths = [exp / "final.safetensors", *exp.glob("train/*.safetensors")]
+    return {path: (path.stat().st_ino, path.read_bytes()) for path in paths}
 
 
 @pytest.fixture(autouse=True)
