@@ -86,7 +86,7 @@ class GridEngine(Scheduler):
 
     def _listing(self, *options: str) -> ElementTree.Element:
         user = pwd.getpwuid(os.getuid()).pw_name
-        answer = self.ask(["qstat", "-f", "-ne", "-xml", "-s", "prsh", "-u", user, *options])
+        answer = self.ask(["qstat", "-f", "-ne", "-xml", "-s", "prs", "-u", user, *options])
         try:
             return ElementTree.fromstring(answer)
         except ElementTree.ParseError:

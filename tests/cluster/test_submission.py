@@ -155,9 +155,11 @@ def test_a_job_on_another_cluster_is_followed_and_cancelled_there(
 
 def test_gridengine_jobs_outlast_a_restart_of_the_master_and_a_users_defaults(gridengine, submit, capsys):
     cluster = Path(gridengine.env["CLUSTER_DIR"])
-    (cluster / "default/common/sge_qstat").write_text("-s r -q none.q\n")
-    held = submit(gridengine, "held", "true", "-h")
-    step = submit(gridengine, "step", "touch step; until [ -e go ]; do sleep 0.1; done")
+    (cluster / "queue").write_text(gridengine.do("qconf", "-sq", "all.q").replace("all.q", "other.q"))
+    gridengine.do("qconf", "-Aq", str(cluster / "queue"))
+    (cluster / "default/common/sge_qstat").write_text("-s r -q other.q\n")
+    held = submit(gridengine, "held", "true", "-h -q all.q")
+    step = submit(gridengine, "step", "touch step; until [ -e go ]; do sleep 0.1; done", "-q all.q")
     started(step, "step")
     assert gridengine.jobs().keys() == {"held.korch-test", "step.korch-test"}
     # The host is silent for a while, as it is until it reports to a master that has restarted.
