@@ -67,10 +67,7 @@ def _likely_cause(utterance: Utterance) -> str:
         return "Are the times or the channel wrong? Give each utterance its own."
     if utterance.listed_in and utterance.listed_in.name == "text":
         return "If they are parts of a recording, give their times in a segments file. Else correct wav.scp."
-    return (
-        "If they are parts of a recording, give their times in a Kaldi directory or a manifest, "
-        "since a row is a whole file. Else correct the paths."
-    )
+    return "If they are parts of a recording, give their times as start and end. Else correct the paths."
 
 
 def check_mostly_empty(name: str, utterances: Sequence[Utterance], problems: Problems) -> None:

@@ -30,7 +30,7 @@ class SoundPlaces:
 
     def of_recording(self, utterance: Utterance) -> Place:
         segments, recordings = self._beside(utterance, "segments"), self._beside(utterance, "wav.scp")
-        if segments and recordings and not utterance.features:
+        if segments and recordings and utterance.id in segments and not utterance.features:
             return recordings.path, recordings.line_of(segments[utterance.id].split()[0])
         return self.of_clip(utterance)
 

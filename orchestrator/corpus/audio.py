@@ -248,16 +248,21 @@ def blocks_of_samples(samples: NDArray[Any], rate: float, seconds: float) -> Ite
         yield Audio(block, rate)
 
 
+def rate_and_channels(audio: str) -> tuple[int, int] | None:
+    """None for a file that cannot be read, which the check of the audio reports."""
+    with suppress(InputError), _naming(audio, ""):
+        source = _Source(audio, piped=is_pipe(audio), thorough=False)
+        with source.open() as sound:
+            return sound.samplerate, sound.channels
+    return None
+
+
 def suitable_rate(utterances: Sequence[Utterance]) -> float:
     """The median rate of a few recordings, within the range that speech needs."""
-    rates = []
-    sample = sample_of(utterances, _RATES_SAMPLED)
-    for audio in {each.audio for each in sample if each.audio and not each.features}:
-        # The check of the audio reports a file that cannot be read.
-        with suppress(InputError), _naming(audio, ""):
-            source = _Source(audio, piped=is_pipe(audio), thorough=False)
-            with source.open() as sound:
-                rates.append(sound.samplerate)
+    sample = {
+        each.audio for each in sample_of(utterances, _RATES_SAMPLED) if each.audio and not each.features
+    }
+    rates = [rate for rate, _ in filter(None, map(rate_and_channels, sample))]
     return float(np.clip(median_high(rates or [_WIDE_BAND]), _NARROW_BAND, _WIDE_BAND))
 
 

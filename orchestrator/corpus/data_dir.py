@@ -4,8 +4,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sources import FileFinder, audio_files, feature_files, is_pipe
 from orchestrator.corpus.table import Table, read_table, require_same_ids
-from orchestrator.corpus.utterance import Utterance
+from orchestrator.corpus.text import compose
+from orchestrator.corpus.utterance import Utterance, spelt_alike
 from orchestrator.errors import InputError, KorchError
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.table import write_speaker_tables, write_table
@@ -59,7 +59,7 @@ def read_data_dir(
             utterances.append(
                 Utterance(key, speaker, words, audio, segment, features.get(key), channel, ids, line)
             )
-    return sorted(utterances, key=attrgetter("id"))
+    return sorted(spelt_alike(utterances), key=attrgetter("id"))
 
 
 def finder_for(path: Path) -> FileFinder:
@@ -161,8 +161,14 @@ def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool) -> dict[
             return _Clip(finder.anchor_pipe(line))
         return _Clip(finder.require_audio(line) if needed else finder.find(line) or line)
 
+    @cache
+    def spellings() -> dict[str, str]:
+        return {compose(key): key for key in recordings}
+
     def parse_segment(line: str) -> _Clip:
         recording, segment, channel = _parse_segment(line)
+        if recording not in recordings:
+            recording = spellings().get(compose(recording), recording)
         audio, _, side = recordings.get(recording, _NO_AUDIO)
         if not audio and needed and not recordings.lists(recording):
             raise ValueError(f"its recording {recording} is not in {recordings.path}. Add it there.")
@@ -179,27 +185,27 @@ def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool) -> dict[
     if (path / "segments").exists():
         clips = read_table(path / "segments", parse_segment, problems)
     if not needed:
+        clips.spell_like(texts)
         return clips
     require_same_ids(texts, clips, problems)
     return {key: clip for key, clip in clips.items() if clip.audio} if recordings.faulty else clips
 
 
-def _choose_sides(recordings: dict[str, _Clip], listed: dict[str, list[str]]) -> None:
+def _choose_sides(recordings: dict[str, _Clip], listed: Table[list[str]]) -> None:
     """A side chooses the channel, unless a pipe or a file of its own has done so already."""
     # Imported late, since it needs numpy.
-    from orchestrator.corpus.audio import AudioReader
+    from orchestrator.corpus.audio import rate_and_channels
 
+    listed.spell_like(recordings)
     by_audio: dict[str, dict[str, int]] = defaultdict(dict)
     for key, fields in listed.items():
         if (audio := recordings.get(key, _NO_AUDIO).audio) and fields and fields[-1].upper() in _SIDES:
             by_audio[audio][key] = _SIDES[fields[-1].upper()]
     for audio, sides in by_audio.items():
-        # The check of the audio reports a file that cannot be read.
-        with suppress(InputError):
-            if len(set(sides.values())) > 1 or (
-                not is_pipe(audio) and AudioReader().probe(audio).channels > 1
-            ):
-                recordings.update({key: _Clip(audio, None, side) for key, side in sides.items()})
+        if len(set(sides.values())) > 1 or (
+            not is_pipe(audio) and (rate_and_channels(audio) or (0, 1))[1] > 1
+        ):
+            recordings.update({key: _Clip(audio, None, side) for key, side in sides.items()})
 
 
 def _parse_segment(line: str) -> tuple[str, tuple[float, float], int | None]:

@@ -123,9 +123,9 @@ def _open(opener: _Opener, part: Part) -> Iterator[Any]:
 
 
 def _samples(frame: av.AudioFrame) -> Samples:
-    values = frame.to_ndarray()
+    values: NDArray[Any] = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(frame.samples, -1)
     if values.dtype.kind == "f":
         return values.astype(np.float32, copy=False)
     # 8 bits are unsigned.
-    return values.astype(np.float32) / 2 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
+    return np.ldexp(values.astype(np.float32), 1 - 8 * values.itemsize) - np.float32(values.dtype.kind == "u")

@@ -22,6 +22,7 @@ def read_statistics(data: Path, utterances: Sequence[Utterance]) -> dict[str, st
     if not (listing := data / "cmvn.scp").exists():
         return {}
     listed, speakers = read_matrix_list(listing, finder_for(data)), (each.speaker for each in utterances)
+    listed.spell_like(each.speaker for each in utterances)
     return _select(listed, speakers, f"{listing} lacks the speaker", "Run steps/compute_cmvn_stats.sh.")
 
 
@@ -31,6 +32,8 @@ def read_given(data: Path, utterances: Sequence[Utterance], ivector_dirs: Sequen
         return Given(statistics, {}, 0)
     # Sets can have ids in common, so a directory that covers the whole set comes before a mix of several.
     lists = [read_matrix_list(each / "ivector_online.scp", _finder(each)) for each in ivector_dirs]
+    for listed in lists:
+        listed.spell_like(each.id for each in utterances)
     whole = [each for each in lists if all(utterance.id in each for utterance in utterances)]
     found = {key: place for each in reversed(whole or lists) for key, place in each.items()}
     periods = {_read_period(each / "ivector_period") for each in ivector_dirs}

@@ -1,14 +1,17 @@
 """Reading lists that have an id and a value on each line, such as `text` and `wav.scp`."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sources import AmbiguousPathError, MissingFileError
+from orchestrator.corpus.text import compose
 
 Value = TypeVar("Value")
 
@@ -30,6 +33,14 @@ class Table(dict[str, Value]):
     def lists(self, key: str) -> bool:
         return key in self or key in self.faulty
 
+    def spell_like(self, ids: Iterable[str]) -> None:
+        """An id that differs from one of `ids` only in Unicode form becomes that one."""
+        if wanted := {compose(key): key for key in filterfalse(str.isascii, ids) if key not in self}:
+            entries = [(wanted.pop(compose(key), key), value) for key, value in self.items()]
+            self.clear()
+            self.update(entries)
+            vars(self).pop("_lines_by_key", None)
+
     def line_of(self, key: str) -> int | None:
         """Once the table is whole."""
         return self._lines_by_key.get(key)
@@ -47,7 +58,7 @@ def read_table(path: Path, parse: Callable[[str], Value], problems: Problems | N
         for number, line in read_lines(path, problems):
             fields = line.split(None, 1)
             if (key := fields[0]) in table or key in table.faulty:
-                repeated.append((key, number))
+                repeated.append((key, number, fields[1] if len(fields) > 1 else ""))
                 continue
             try:
                 table[key] = parse(fields[1] if len(fields) > 1 else "")
@@ -55,7 +66,10 @@ def read_table(path: Path, parse: Callable[[str], Value], problems: Problems | N
             except ValueError as error:
                 table.faulty[key] = number
                 problems.error(kind_of(error), path, number, f"{key}: {error}")
-        for key, number in repeated:
+        for key, number, rest in repeated:
+            with suppress(ValueError):
+                if parse(rest) == table.get(key):
+                    continue
             problem = f"the id {key} is also on line {table.line_of(key)}. Remove or rename one."
             problems.error("duplicate-id", path, number, problem)
     return table
@@ -76,6 +90,8 @@ def require_same_ids(first: Table[Any], second: Table[Any], problems: Problems) 
 def require_listed(
     table: Table[Any], other: Table[Any], problems: Problems | None = None, advice: str = _EVERY_UTTERANCE
 ) -> None:
+    """`other` takes the spelling that `table` gives the ids."""
+    other.spell_like(table)
     with collecting(problems) as problems:
         for key, line in zip(table, table.lines, strict=True):
             if not other.lists(key):

@@ -1,6 +1,10 @@
 """What every reader and every recipe produces."""
 
-from dataclasses import dataclass, field
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
+from operator import attrgetter
 from pathlib import Path
 
 
@@ -20,6 +24,20 @@ class Utterance:
     listed_in: Path | None = field(default=None, compare=False, repr=False)
     """With `line`, where the transcript stands, for messages."""
     line: int | None = field(default=None, compare=False, repr=False)
+
+
+def spelt_alike(utterances: list[Utterance]) -> list[Utterance]:
+    """Ids or speakers that differ only in Unicode form get one spelling. Others keep theirs."""
+    for role in ("id", "speaker"):
+        name_of, spellings = attrgetter(role), defaultdict(set)
+        for name in set(filterfalse(str.isascii, map(name_of, utterances))):
+            spellings[unicodedata.normalize("NFC", name)].add(name)
+        if common := {name: form for form, names in spellings.items() if len(names) > 1 for name in names}:
+            utterances = [
+                replace(each, **{role: common[name]}) if (name := name_of(each)) in common else each  # type: ignore[arg-type]
+                for each in utterances
+            ]
+    return utterances
 
 
 @dataclass(frozen=True)

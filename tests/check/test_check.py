@@ -382,7 +382,7 @@ def test_sets_that_one_network_cannot_read_are_found_before_training(check):
 
 
 def test_one_clip_with_two_transcripts_gets_a_warning(check):
-    write({"train.csv": "utt_id,path,start,end,text\nu,a.wav,0,0.5,a\nv,a.wav,0.5,1,b\n"})
+    write({"train.csv": "utt_id,path,text\nu,a.wav,a\nv,a.wav,b\n"})
     assert_problems(
         check("train.csv"), "warning shared-file train.csv:3 v has the audio of u, with other words"
     )

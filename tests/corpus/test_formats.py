@@ -54,6 +54,16 @@ ALIKE = {
     "id|text with paths": "clips/a|nan, null\nb c.wav|123\n",
     "LJSpeech": "a|nan, null|nan, null\nb c|CXXIII|123\n",
     "id|text with a header": "id|text|note\na|nan, null|x\nb c|123|y\n",
+    "a row twice": CLEAN + "./clips/b c.wav,1,123\n",
+    "a duration alone": 'path,duration,text\na.wav,1,"nan, null"\nb c.wav,n/a,123\n',
+    "a station as channel": 'path,channel,text\na.wav,BBC,"nan, null"\nb c.wav,1,123\n',
+    "Hugging Face": jsonl(
+        {"file_name": "clips/a.wav", "transcription": "nan, null", "id": 7, "duration": 1},
+        {"audio": {"path": "clips/b c.wav"}, "sentence": "123", "recording_id": "r"},
+    ),
+    "an array": json.dumps(
+        [{"audio": "clips/a.wav", "text": "nan, null"}, {"audio": "clips/b c.wav", "text": "123"}], indent=1
+    ),
     "NeMo": jsonl(
         {"audio_filepath": "clips/a.wav", "text": "nan, null"},
         {"audio_filepath": "clips/b c.wav", "text": 123},
@@ -66,6 +76,123 @@ def test_these_read_like_a_clean_csv(folder, form):
     assert read(folder, ALIKE[form]) == [
         Utterance("a", "a", ("nan,", "null"), f"{folder}/clips/a.wav"),
         Utterance("b_c", "b_c", ("123",), f"{folder}/clips/b c.wav"),
+    ]
+
+
+BY_ID = {"u1": {"wav": "{data_root}/clips/a.wav", "length": 1, "spk_id": "ann", "words": "yes"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        (jsonl({"key": "u1", "wav": "clips/a.wav", "txt": "yes", "speaker": "ann"}), "u1"),
+        ("ID,duration,wav,spk_id,wrd\nu1,1.0,$data_root/clips/a.wav,ann,yes", "u1"),
+        (json.dumps(BY_ID, indent=2), "u1"),
+        (json.dumps(BY_ID), "u1"),
+        ("audio_file|text|speaker_name\nclips/a.wav|yes|ann", "a"),
+        (
+            'client_id\taudio_id\taudio_file\tduration_ms\tprompt\ttranscription\nann\t1\ta.wav\t9\t"So\tyes',
+            "a",
+        ),
+        (jsonl({"audio_filename": "clips/a.wav", "text_filepath": "a.txt", "speaker": "ann"}), "a"),
+        (jsonl({"audio_filepath": "clips/a.wav", "normalized_text": "yes", "speaker": "ann"}), "a"),
+        (
+            jsonl(
+                {
+                    "audio_filepath": "clips/a.wav",
+                    "utt_id": "u",
+                    "sentence": "no",
+                    "text": "yes",
+                    "speaker_id": 1,
+                    "speaker": "ann",
+                }
+            ),
+            "a",
+        ),
+    ],
+)
+def test_other_projects_names_for_the_columns(folder, content, key):
+    (folder / "a.txt").write_text("yes\n")
+    assert read(folder, content) == [Utterance(key, "ann", ("yes",), f"{folder}/clips/a.wav")]
+
+
+@pytest.fixture
+def long(tmp_path):
+    soundfile.write(tmp_path / "long.wav", np.zeros((20 * 8000, 2)), 8000)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second"),
+    [
+        ("start;end", "0;1.5", "10;12"),
+        ("Start Time (s);End Time (s)", ";1,5", "10,0;12s"),
+        ("begin_time;end_time", "0:00;00:00:01,500", "0 days 00:00:10;0:12.000"),
+        ("offset;duration", "0;1.5", "10;2"),
+        ("onset;offset", "0;1.5", "10;12"),
+        ("startMs;endMs", "0;1500", "10000;12000"),
+        ("start_sample;num_samples", "0;12000", "80000;16000"),
+        ("start;stop", "0;12000", "80000;96000"),
+        ("start;end;duration", "0;1500;1.5", "10000;12000;2"),
+        ("duration;start;stop", "1.5;0;12000", "2.0;80000;96000"),
+    ],
+)
+def test_times_cut_the_audio(long, names, first, second):
+    rows = [f"path;{names};text", f"long.wav;{first};x", f"long.wav;{second};y"]
+    entries = (dict(zip(rows[0].split(";"), row.split(";"), strict=True)) for row in rows[1:])
+    for content in ("\n".join(rows), jsonl(*entries)):
+        assert [(each.id, each.segment) for each in read(long, content)] == [
+            ("long", (0, 1.5)),
+            ("long-00010000", (10, 12)),
+        ]
+
+
+def test_a_unit_is_not_guessed(long):
+    with pytest.raises(InputError, match=r"list:2: its times may be milliseconds or samples"):
+        read(long, "path,start,end,text\nlong.wav,1000,4000,x")
+    assert read(long, "path,start,end,text\nlong.wav,1000,1400,x")[0].segment == (1, 1.4)
+    # One mistake leaves the others in seconds, and is for the check to report.
+    rows = "path,start,end,text\nlong.wav,0,3,x\nlong.wav,3,6,x\nlong.wav,6,9000,x"
+    assert [each.segment for each in read(long, rows)] == [(0, 3), (3, 6), (6, 9000)]
+
+
+@pytest.mark.parametrize(
+    ("times", "segment"),
+    [("0,20", None), ("0.4,20.4", None), ("310.2,330.2", None), ("0.1,20", (0.1, 20)), ("5,-1", (5, -1))],
+)
+def test_a_clip_that_is_cut_out_already_stays_whole(long, times, segment):
+    assert read(long, f"path,start,end,text\nlong.wav,{times},x")[0].segment == segment
+
+
+@pytest.mark.parametrize(
+    ("cells", "channels"),
+    [("AB", [0, 1]), ("LR", [0, 1]), ("01", [0, 1]), ("12", [0, 1]), ("2", [None]), ("1", None)],
+)
+def test_a_column_chooses_the_channel(long, cells, channels):
+    content = "path,channel,text\n" + "".join(f"long.wav,{cell},x\n" for cell in cells)
+    if channels:
+        assert [each.channel for each in read(long, content)] == channels
+    else:
+        with pytest.raises(InputError, match="count from 0 or from 1"):
+            read(long, content)
+
+
+def test_ids_and_speakers_in_two_unicode_forms_are_the_same(folder):
+    one, two = "\u00e9", "e\u0301"
+    rows = f"utt_id,path,speaker,text\n1,a.wav,{one},x\n{two},b c.wav,{two},y\n"
+    assert [(each.id, each.speaker) for each in read(folder, rows)] == [("1", one), (two, one)]
+    with pytest.raises(InputError, match=r"list:4: the id .* is also on line 3"):
+        read(folder, rows + f"{one},a.wav,s,z")
+    for name, lines in {
+        "text": f"{two} X\nb Y\nb Y",
+        "utt2spk": f"{one} {one}\nb {two}",
+        "segments": f"{one} {one} 0 1\nb {two} 1 2",
+        "wav.scp": f"{two} clips/a.wav",
+    }.items():
+        (folder / name).write_text(lines)
+    assert [(each.id, each.speaker, each.segment) for each in read_set([folder])] == [
+        ("b", one, (1, 2)),
+        (two, one, (0, 1)),
     ]
 
 
@@ -132,8 +259,17 @@ def test_a_set_is_named_after_its_directory_or_its_file_without_the_suffix(tmp_p
         (HEADER + "clips/gone.wav,1,x\n", "list:2: there is no file clips/gone.wav under"),
         ("gone|x\n", "list:1: there is no audio file gone in"),
         ('{"audio_filepath": "clips/a.wav"\n', "list:1: this is not JSON"),
-        ("[\n{}\n]", "list:1: expected a JSON object on each line"),
-        (jsonl({"audio_filepath": "clips/a.wav"}), "list:1: the key 'text' is missing"),
+        ('[\n{"wav": "gone.wav", "txt": "x"}\n]', "list:2: there is no file gone.wav"),
+        ('[\n{"wav": "clips/a.wav", "txt": "x"},\n', "list:2: expected an array .* Is the file whole"),
+        ("audio_file|said|speaker_name\na.wav|x|s", "list:1: no column is known as the text"),
+        ("sound,text\na.wav,x", "list:1: no column is known as the audio, among sound, text"),
+        ("path,start,end,text\na.wav,2,1,x", "list:2: the row runs from 2 to 1"),
+        ("path,start_time,text\na.wav,2021-03-04,x", "list:2: start_time is 2021-03-04.* rename the column"),
+        (
+            "path,start,duration_ms,text\na.wav,1,1,x",
+            "list:1: start and duration_ms may have different units",
+        ),
+        (jsonl({"audio_filepath": "clips/a.wav"}), "list:1: no key is known as the text"),
         (jsonl({"audio_filepath": "clips/a.wav", "text": None}), "list:1: text is null"),
         (jsonl({"audio_filepath": "clips/a.wav", "text": "x", "offset": -1}), "list:1: offset is -1"),
         (jsonl({"recording_id": "r"}), "list: its recordings are not beside it"),
@@ -174,6 +310,10 @@ def test_lhotse_cuts_and_supervisions_read_alike(folder):
         {"start": 1, "recording": recording, "supervisions": [part | {"start": 0.5}]},
     ]
     assert read(folder, jsonl(*cuts)) == expected
+    overlapping = {"start": 2.00002, "recording": recording, "supervisions": [part | {"start": -0.5}]}
+    assert read(folder, jsonl(*cuts, overlapping)) == expected
+    with pytest.raises(InputError, match="list:3: the id u2 is also on line 2"):
+        read(folder, jsonl(*cuts, overlapping | {"start": 2.1}))
     with pytest.raises(InputError, match="list:1: the recording has the transform Speed"):
         read(folder, jsonl(cuts[0] | {"recording": recording | {"transforms": [{"name": "Speed"}]}}))
 

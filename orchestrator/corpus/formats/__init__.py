@@ -15,7 +15,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 
 _KALDI_FILES = ("text", "wav.scp", "feats.scp", "segments", "utt2spk")
-_FOLDERS_LIST = "metadata.csv"
+_FOLDERS_LISTS = ("metadata.csv", "metadata.jsonl", "data.list")
 
 
 def read_set(paths: Iterable[Path], problems: Problems | None = None) -> list[Utterance]:
@@ -49,11 +49,13 @@ def _read(path: Path, listing: Listing, problems: Problems) -> None:
         _read_list(path, listing, problems)
     elif any((path / name).exists() for name in _KALDI_FILES):
         listing.named += read_data_dir(path, problems)
-    elif (path / _FOLDERS_LIST).exists():
-        _read_list(path / _FOLDERS_LIST, listing, problems)
+    elif own := next((path / name for name in _FOLDERS_LISTS if (path / name).exists()), None):
+        _read_list(own, listing, problems)
     elif librispeech.is_tree(path):
         listing.named += librispeech.read_tree(path, problems)
-    elif lists := sorted(each for each in path.iterdir() if each.suffix in (".csv", ".tsv", ".jsonl")):
+    elif lists := sorted(
+        each for each in path.iterdir() if each.suffix in (".csv", ".tsv", ".json", ".jsonl")
+    ):
         raise InputError(path, None, f"this is a folder of lists. Name one of them, such as {lists[-1]}.")
     else:
         problem = "it has no file named text. Give a Kaldi data directory, with text and wav.scp, or a list."

@@ -1,4 +1,4 @@
-"""Lists with a row for each audio file: DeepSpeech's CSV, Common Voice's TSV, and `id|text`."""
+"""Lists with a row for each utterance: CSV, TSV and `id|text`."""
 
 import csv
 import os
@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.corpus.data_dir import split_words
-from orchestrator.corpus.formats.naming import Listing, as_id, id_of_file
+from orchestrator.corpus.formats.columns import Columns, Rows, find_columns, find_roles, lacking
+from orchestrator.corpus.formats.naming import Listing, as_id
 from orchestrator.corpus.lines import read_lines, read_whole_lines
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sources import (
@@ -23,16 +23,8 @@ from orchestrator.corpus.sources import (
     listable,
 )
 from orchestrator.corpus.table import kind_of
-from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 
-# For each role, the names of its column. The first that a header has is taken.
-_NAMES = {
-    "audio": ("wav_filename", "audio_filepath", "path", "file_name", "filename", "audio", "id"),
-    "text": ("transcript", "sentence", "text", "transcription"),
-    "speaker": ("client_id", "speaker_id", "speaker"),
-    "key": ("utt_id", "utterance_id"),
-}
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED = 50
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -44,10 +36,7 @@ class _Layout(NamedTuple):
     delimiter: str
     header_line: int
     names: list[str]
-    audio: int
-    text: int
-    speaker: int | None = None
-    key: int | None = None
+    columns: Columns
     header_cells: int = 0
     """With the empty ones at its end."""
 
@@ -55,44 +44,43 @@ class _Layout(NamedTuple):
         """Empty cells at the end do no harm, unless a separator in the text may have pushed them there."""
         if len(cells) <= len(self.names):
             return False
-        first_suspect = self.text + 1 if len(cells) > self.header_cells else len(self.names)
+        first_suspect = self.columns.text + 1 if len(cells) > self.header_cells else len(self.names)
         return bool("".join(cells[first_suspect:]).strip())
 
     @property
     def has_quoting(self) -> bool:
         """In Common Voice and in `id|text`, a quote is part of the sentence, and need not be closed."""
-        return self.delimiter != "|" and (self.delimiter, self.names[self.text]) != ("\t", "sentence")
+        is_common_voice = self.names[self.columns.text] == "sentence" or {"client_id", "audio_file"} <= {
+            *self.names
+        }
+        return self.delimiter != "|" and not (self.delimiter == "\t" and is_common_voice)
 
 
 def read_delimited(path: Path, listing: Listing, problems: Problems) -> None:
     layout, finder = _find_layout(path, problems), _AudioFinder(path.parent)
-    utterances = finder.from_one_base(lambda: _read_rows(path, layout, finder, problems))
-    if layout.key is None:
-        listing.named_by_file += utterances
-    else:
-        listing.named += utterances
+    finder.from_one_base(lambda: _read_rows(path, layout, finder, problems)).add_to(listing)
 
 
-def _read_rows(path: Path, layout: _Layout, finder: FileFinder, problems: Problems) -> list[Utterance]:
-    needed = max(layout.audio, layout.text, layout.speaker or 0, layout.key or 0) + 1
-    utterances = []
+def _read_rows(path: Path, layout: _Layout, finder: FileFinder, problems: Problems) -> Rows:
+    rows, needed = Rows(path, finder), max(layout.columns.places) + 1
+    split, splits = layout.names.index("split") if "split" in layout.names else None, set()
     for number, cells in (_quoted_rows if layout.has_quoting else _plain_rows)(path, layout, problems):
         if not any(cells) or "".join(cells).isspace():
             continue
         try:
             if len(cells) < needed or layout.overflows(cells):
                 raise ValueError(_wrong_width(layout, len(cells)))
-            audio = finder.require(cells[layout.audio].strip())
+            rows.add(layout.columns, cells, number)
         except ValueError as error:
             # Lists that were joined with `cat` repeat their header.
             if not layout.header_line or _column_names(cells) != layout.names:
                 problems.error(kind_of(error), path, number, str(error))
-            continue
-        key = (layout.key is not None and as_id(cells[layout.key])) or id_of_file(audio)
-        speaker = (layout.speaker is not None and as_id(cells[layout.speaker])) or key
-        words = split_words(cells[layout.text])
-        utterances.append(Utterance(key, speaker, words, audio, listed_in=path, line=number))
-    return utterances
+        if split is not None:
+            splits.update(cells[split : split + 1])
+    if {"train", "test"} <= splits:
+        problem = "its column split has both train and test, and all rows are used. Give each its own list."
+        problems.warn("train-test-overlap", path, layout.header_line, problem)
+    return rows
 
 
 def _wrong_width(layout: _Layout, cells: int) -> str:
@@ -114,6 +102,13 @@ def _find_layout(path: Path, problems: Problems) -> _Layout:
                     problems.error("bad-line", path, above, problem)
                 return layout
     number, first = next(iter(head.items()))
+    names = max((_column_names(first.split(delimiter)) for delimiter in _DELIMITERS), key=len)
+    if (
+        len(names) > 1
+        and not _AUDIO_CELL.search(first)
+        and len(find_roles(names)) > ("|" in first and len(names) == 2)
+    ):
+        raise InputError(path, number, lacking(names, "column"))
     rows = [line.removesuffix("|").split("|") for line in head.values()]
     if "|" not in first:
         raise InputError(
@@ -123,23 +118,21 @@ def _find_layout(path: Path, problems: Problems) -> _Layout:
             f"`wav_filename,wav_filesize,transcript`, or else `ID|TEXT`, not {first[:80]!r}.",
         )
     if 2 * sum(len(row) <= 2 for row in rows) >= len(rows):
-        return _Layout("|", 0, ["id", "text"], 0, 1)
+        return _Layout("|", 0, ["id", "text"], Columns(0, 1))
     # LJSpeech has each text twice, the second time with its numbers spelled out.
     if any(len(row) == 3 and row[1] == row[2] for row in rows):
-        return _Layout("|", 0, ["id", "written", "text"], 0, 2)
+        return _Layout("|", 0, ["id", "written", "text"], Columns(0, 2))
     problem = "it is not clear which column is the text. Add a first line such as `id|speaker|text`."
     raise InputError(path, number, problem)
 
 
 def _as_header(path: Path, number: int, line: str, delimiter: str) -> _Layout | None:
     names = _column_names(line.split(delimiter))
-    found = {role: name for role, known in _NAMES.items() for name in reversed(known) if name in names}
-    if "audio" not in found or "text" not in found:
-        return None
-    if twice := [name for name in found.values() if names.count(name) > 1]:
-        raise InputError(path, number, f"two columns are named {twice[0]}. Rename or remove one.")
-    columns = {role: names.index(name) for role, name in found.items()}
-    return _Layout(delimiter, number, names, **columns, header_cells=line.count(delimiter) + 1)
+    try:
+        columns = find_columns(names)
+    except ValueError as error:
+        raise InputError(path, number, str(error)) from None
+    return columns and _Layout(delimiter, number, names, columns, line.count(delimiter) + 1)
 
 
 def _column_names(cells: list[str]) -> list[str]:

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter, eq
 
 from orchestrator.corpus.problems import Problems
-from orchestrator.corpus.utterance import Utterance
+from orchestrator.corpus.text import compose
+from orchestrator.corpus.utterance import Utterance, spelt_alike
+
+_SAME_SECONDS = 0.001
 
 
 @dataclass
@@ -21,7 +24,9 @@ class Listing:
 
     def with_unique_ids(self, problems: Problems) -> list[Utterance]:
         """Sorted by id."""
-        return _without_duplicates(_told_apart(self.named_by_file) + self.named, problems)
+        return _without_duplicates(
+            spelt_alike(_told_apart(spelt_alike(self.named_by_file)) + self.named), problems
+        )
 
 
 def as_id(name: str) -> str:
@@ -53,6 +58,16 @@ def _told_apart(utterances: list[Utterance]) -> list[Utterance]:
     return [renamed(each) if each.id in shared else each for each in utterances]
 
 
+def _is_repeat(one: Utterance, other: Utterance) -> bool:
+    """lhotse lists a supervision in each cut that it overlaps, with times that are rounded to a sample."""
+    times = zip(one.segment or (0, -1), other.segment or (0, -1), strict=True)
+    return (
+        replace(one, segment=None, words=()) == replace(other, segment=None, words=())
+        and list(map(compose, one.words)) == list(map(compose, other.words))
+        and all(abs(own - theirs) < _SAME_SECONDS for own, theirs in times)
+    )
+
+
 def _without_duplicates(utterances: list[Utterance], problems: Problems) -> list[Utterance]:
     ordered = sorted(utterances, key=attrgetter("id"))
     ids = list(map(attrgetter("id"), ordered))
@@ -63,12 +78,14 @@ def _without_duplicates(utterances: list[Utterance], problems: Problems) -> list
         if not kept or (first := kept[-1]).id != each.id:
             kept.append(each)
             continue
+        if _is_repeat(first, each):
+            continue
         place = f"line {first.line}" + (f" of {first.listed_in}" if first.listed_in != each.listed_in else "")
         problem = f"the id {each.id} is also on {place}. Remove or rename one."
         if each.words != first.words and each.audio == first.audio:
             problem = (
                 f"the id {each.id} is also on {place}, with the same file and other words. If the rows are "
-                "parts of a recording, give their times in a Kaldi directory or a manifest. Else correct it."
+                "parts of a recording, give each its own start and end, or its own utt_id. Else correct it."
             )
         problems.error("duplicate-id", each.listed_in or each.id, each.line, problem)
     return kept
