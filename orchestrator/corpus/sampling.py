@@ -1,11 +1,14 @@
 """Estimates from a few utterances, so that a large corpus costs no more than a small one."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from orchestrator.corpus.utterance import Utterance
 
+_Row = TypeVar("_Row")
 
-def sample_of(utterances: Sequence[Utterance], most: int) -> Sequence[Utterance]:
+
+def sample_of(utterances: Sequence[_Row], most: int) -> Sequence[_Row]:
     return utterances[:: -(-len(utterances) // most) or 1]
 
 
