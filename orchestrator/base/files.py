@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +39,24 @@ def atomic_writer(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def link_file(source: Path, target: Path) -> None:
+    """For a file that korch only ever replaces whole. It is copied where the file system has no links."""
+    if not os.path.lexists(source):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        copy_file(source, target)
+
+
+def copy_file(source: Path, target: Path, *, durable: bool = True) -> None:
+    if source.exists():
+        with source.open("rb") as old, atomic_writer(target, durable=durable) as new:
+            shutil.copyfileobj(old, new)
 
 
 def is_partial(path: Path) -> bool:

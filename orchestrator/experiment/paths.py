@@ -40,6 +40,10 @@ class Experiment:
         )
         return [path for path in (*self.folders(), *files, *self.own_logs()) if path.exists()]
 
+    def place_of(self, path: Path, other: "Experiment") -> Path:
+        """Where a file of another experiment would be in this one."""
+        return self.root / path.relative_to(other.root)
+
     def records(self) -> list[Path]:
         """The files that training adds lines to."""
         return [self.jobs, self.iterations, self.evaluations]

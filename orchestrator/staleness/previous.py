@@ -15,7 +15,8 @@ from typing import Literal
 
 from orchestrator.base.files import (
     PARTIAL_SUFFIX,
-    atomic_writer,
+    copy_file,
+    link_file,
     read_record_or_empty,
     sync_directory,
     write_record,
@@ -72,7 +73,7 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
     models, facts = _models(experiment), read_facts(experiment)
     for kept, theirs in previous_trainings(experiment):
         is_alike = facts and not differences(facts.keys() - {PATHS, DEFAULTS}, theirs, facts)
-        if is_alike and all(_are_same(path, place_in(kept, experiment, path)) for path in models):
+        if is_alike and all(_are_same(path, kept.place_of(path, experiment)) for path in models):
             return kept.root
     kept = Experiment(experiment.previous / f".new{PARTIAL_SUFFIX}")
     shutil.rmtree(kept.root, ignore_errors=True)
@@ -81,12 +82,12 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
     results = [path for name in stamps.names() for path in stamps.products(name)]
     for path in [*results, *models, experiment.kaldi_model, experiment.best]:
         if not any(map(path.is_relative_to, bulk)):
-            link(path, place_in(kept, experiment, path))
+            link_file(path, kept.place_of(path, experiment))
     # These are written to in place, so a link would not keep them as they are.
     done = [*map(stamps.path, stamps.names()), *experiment.stamps.glob("facts*.json")]
     said = [experiment.config, experiment.environment, run_plan.RunPlan.path(experiment)]
     for path in [*done, *said, *experiment.records(), *experiment.own_logs()]:
-        copy(path, place_in(kept, experiment, path), durable=path.suffix != ".log")
+        copy_file(path, kept.place_of(path, experiment), durable=path.suffix != ".log")
     record_ending(kept, "stopped", f"It was set aside: {cause}.")
     _complete(kept, experiment)
     sync_folders(kept.root)
@@ -94,28 +95,6 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
     sync_directory(experiment.previous)
     sync_directory(experiment.root)
     return folder
-
-
-def place_in(target: Experiment, source: Experiment, path: Path) -> Path:
-    return target.root / path.relative_to(source.root)
-
-
-def link(source: Path, target: Path) -> None:
-    """For a file that korch only ever replaces whole. It is copied where the file system has no links."""
-    if not os.path.lexists(source):
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.unlink(missing_ok=True)
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError:
-        copy(source, target)
-
-
-def copy(source: Path, target: Path, *, durable: bool = True) -> None:
-    if source.exists():
-        with source.open("rb") as old, atomic_writer(target, durable=durable) as new:
-            shutil.copyfileobj(old, new)
 
 
 def sync_folders(root: Path) -> None:

@@ -1,7 +1,7 @@
 """Brings back training that was set aside, once the egs show that it would be done the same again."""
 
 from orchestrator.base.console import say
-from orchestrator.base.files import sync_directory
+from orchestrator.base.files import copy_file, link_file
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
@@ -13,7 +13,7 @@ from orchestrator.stages.features import input_facts
 from orchestrator.stages.lending import borrowed_products, digest_products
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.train import LAST_BLOCK, SCHEDULE, TRAINING_FACTS
-from orchestrator.staleness.previous import close_vacancy, copy, link, place_in, previous_trainings, vacancy
+from orchestrator.staleness.previous import close_vacancy, previous_trainings, sync_folders, vacancy
 from orchestrator.staleness.survey import Surveyor, owes_to_training
 
 
@@ -57,22 +57,16 @@ def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: F
     """The checkpoints and their records, and the later results that still stand."""
     checkpoints, steps = Checkpoints(kept.models), list(plan.steps.values())
     for path in [*map(checkpoints.model, checkpoints.kept()), kept.best]:
-        link(path, place_in(experiment, kept, path))
+        link_file(path, experiment.place_of(path, kept))
     for path in [*kept.records(), *kept.training_logs()]:
-        copy(path, place_in(experiment, kept, path), durable=path.suffix != ".log")
+        copy_file(path, experiment.place_of(path, kept), durable=path.suffix != ".log")
     options = plan.options.model_copy(update={"stage": None})
     pending = Surveyor(kept, options, seen, Digests()).survey(steps).pending
-    ours, theirs, folders = Stamps(experiment), Stamps(kept), {experiment.models}
+    sync_folders(experiment.models)
+    ours, theirs = Stamps(experiment), Stamps(kept)
     for step in steps:
-        if step.name in pending or not owes_to_training(step):
-            continue
-        # Training that is through may have been cut into other blocks.
-        name = LAST_BLOCK if step.is_block and not theirs.read(step.name) else step.name
-        # The stamp goes first, so that after a kill the next run knows the files as korch's.
-        copy(theirs.path(name), ours.path(step.name))
-        for path in theirs.products(name):
-            link(path, target := place_in(experiment, kept, path))
-            folders |= {target.parent, target.parent.parent} - {experiment.root.parent}
-    for folder in {experiment.root, *folders}:
-        if folder.exists():
-            sync_directory(folder)
+        if step.name not in pending and owes_to_training(step):
+            # Training that is through may have been cut into other blocks.
+            name = LAST_BLOCK if step.is_block and not theirs.read(step.name) else step.name
+            if theirs.read(name):
+                ours.restore(step.name, kept, name)

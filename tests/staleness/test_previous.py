@@ -211,6 +211,16 @@ def test_a_kill_at_any_moment_loses_nothing(trained, killed_in):
         assert results() == before, moment
 
 
+def test_snakemake_brings_back_a_final_model_whose_checkpoints_were_deleted(trained):
+    shutil.rmtree(EXP / "train")
+    before = results()
+    with edited("data/train/text"):
+        trained.run_here(target="data")
+    output = trained.run()
+    assert f"the training in {KEPT} fits" in output and "iteration 1/" not in output
+    assert results() == before and trained.run_here() == []
+
+
 def test_other_options_are_still_refused_where_nothing_fits(trained):
     trained.run_here(seed=5, stage="train", target="train")
     with pytest.raises(KorchError, match="seed was 5, and is now 6"):
