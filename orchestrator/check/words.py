@@ -156,6 +156,8 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
         return
     source = "the language model" if inputs.lm else "the lexicon" if spelling.path else "the training text"
     known = set(words.of_model) if inputs.lm else inputs.vocabularies[TRAIN]
+    if inputs.carried:
+        known = known.union(spelling.recased(inputs.carried.words(), known))
     lexicon = words.gaps.roughly_filled(words.lexicon, known) if spelling.path else spelling.lexicon(known)
     if inputs.lm:
         with problems.noting():

@@ -9,13 +9,13 @@ import numpy as np
 from orchestrator.base.files import read_record, write_record
 from orchestrator.corpus.text import split_unspaced
 from orchestrator.decode.search import Span, Weights, check_scores
+from orchestrator.decode.symbols import SPELLINGS_FILE
 from orchestrator.units.alphabet import WORD_END
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
 
 UNKNOWN_WORD = "<unk>"
-_FILE = "spellings.json"
 
 
 def write_spellings(lexicon: Lexicon, directory: Path, word_counts: Mapping[str, int]) -> list[Path]:
@@ -26,13 +26,13 @@ def write_spellings(lexicon: Lexicon, directory: Path, word_counts: Mapping[str,
             for pronunciation in lexicon.pronunciations[word]:
                 words.setdefault(" ".join(pronunciation), word)
     fields = {"units": lexicon.units, "words": words, "unspaced": lexicon.unspaced}
-    write_record(directory / _FILE, FORMAT_VERSION, fields)
-    return [directory / _FILE]
+    write_record(directory / SPELLINGS_FILE, FORMAT_VERSION, fields)
+    return [directory / SPELLINGS_FILE]
 
 
 class GreedySearcher:
     def __init__(self, directory: Path) -> None:
-        stored = read_record(directory / _FILE, FORMAT_VERSION)
+        stored = read_record(directory / SPELLINGS_FILE, FORMAT_VERSION)
         self._directory = directory
         self._units: list[str] = stored["units"]
         self._words = {tuple(phones.split()): word for phones, word in stored["words"].items()}

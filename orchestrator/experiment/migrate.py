@@ -8,7 +8,12 @@ DEFAULTS = "the defaults"
 # Only version 1 of the facts has this one.
 _MARK_OF_VERSION_1 = "the way that the corpus is read"
 # Newer options whose default is not how version 1 behaved.
-_BEHAVIOUR_OF_VERSION_1 = {"unknown_words": "leave_out", "case_sensitive": True, "tokenization": "literal"}
+_BEHAVIOUR_OF_VERSION_1 = {
+    "unknown_words": "leave_out",
+    "case_sensitive": True,
+    "tokenization": "literal",
+    "init_vocabulary": False,
+}
 
 
 def migrate_facts(facts: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from orchestrator.base.files import digest_file, read_record, write_record
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
-from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
 from orchestrator.experiment.paths import Experiment
@@ -55,10 +54,7 @@ class Model:
     def write(self, directory: Path) -> None:
         stored = read_model(self.network)
         write_model(directory / EXPORTED_NETWORK, weights_of(stored), stored.fields, durable=True)
-        # The graph has the LM in it.
-        shutil.copytree(
-            self.graph, directory / _GRAPH, ignore=shutil.ignore_patterns(ESTIMATED_LM_FILE, ".*")
-        )
+        shutil.copytree(self.graph, directory / _GRAPH, ignore=shutil.ignore_patterns(".*"))
         fields = {
             "search": asdict(self.search),
             "weights": asdict(self.weights),

@@ -95,6 +95,9 @@ class SpeechOptions(Section):
         ge=1,
         le=9,
     )
+    init_vocabulary: bool = option(
+        True, "input", "Whether `init_model`'s units, lexicon and LM [carry over](models.md#fine-tuning)."
+    )
     feature_type: Literal["fbank", "mfcc"] | None = option(
         None, "features", "The kind of features; by default that of `feature_config`, or else `fbank`."
     )

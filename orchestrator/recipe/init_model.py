@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig
@@ -29,6 +30,23 @@ def network_file(path: Path) -> Path:
         None,
         "it holds no final model. Give a finished experiment, an export, or a .safetensors checkpoint.",
     )
+
+
+def words_of_model(path: Path) -> KeptWords:
+    """Of an experiment or an export, or of the one that a checkpoint is in."""
+    folder = path if path.is_dir() else path.parent
+    if folder == Experiment(folder.parent).models and not path.is_dir():
+        folder = folder.parent
+    return KeptWords(Experiment(folder).graph)
+
+
+def carried_lm(options: Options, given: Path | None) -> KeptWords | None:
+    """The first model's words, if its language model is joined with that of the training text."""
+    if not (options.init_model and options.init_vocabulary):
+        return None
+    if given or options.ali or options.lm_order or options.search == "greedy":
+        return None
+    return first if (first := words_of_model(options.init_model)).lm else None
 
 
 def read_init_model(path: Path, chosen: Mapping[str, Any]) -> "InitModel | None":

@@ -33,7 +33,7 @@ def todays_defaults(options: Options) -> Defaults:
 def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:
     """A new experiment reads its words and its feature config as the one whose egs it uses did."""
     theirs = lenders_facts[DEFAULTS]["options"] if lenders_facts else {}
-    lent = {"unknown_words", "case_sensitive", "tokenization", "feature_type"}
+    lent = {"unknown_words", "case_sensitive", "tokenization", "feature_type", "init_vocabulary"}
     shared = lent & theirs.keys() & defaults.options.keys()
     return replace(defaults, options=defaults.options | {name: theirs[name] for name in shared})
 

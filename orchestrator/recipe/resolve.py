@@ -15,19 +15,26 @@ from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.text import TextForm, compose, is_marker
+from orchestrator.corpus.text import TextForm, compose, is_marker, recase
 from orchestrator.corpus.utterance import Corpus, Utterance
+from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
 from orchestrator.options import Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config
-from orchestrator.recipe.init_model import InitModel, handed_down_by_kaldi, read_init_model
+from orchestrator.recipe.init_model import (
+    InitModel,
+    carried_lm,
+    handed_down_by_kaldi,
+    read_init_model,
+    words_of_model,
+)
 from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_defaults
 from orchestrator.recipe.template import find
 from orchestrator.registry import OBJECTIVES
-from orchestrator.units.alphabet import MAX_CHARACTERS, Spelling, alphabet_of, read_alphabet
+from orchestrator.units.alphabet import MAX_CHARACTERS, WORD_END, Spelling, alphabet_of, read_alphabet
 from orchestrator.units.lexicon import read_lexicon
 
 DEFAULT_RECIPE = "digits"
@@ -43,6 +50,8 @@ class Inputs:
     lm: Path | None
     """Without one, a beam search estimates its own."""
     vocabularies: dict[str, set[str]]
+    carried: KeptWords | None = None
+    """Those of `init_model`, if the estimate is joined with its language model."""
 
 
 class ResolvedOptions(Options):
@@ -205,7 +214,8 @@ def read_inputs(options: Options, problems: Problems | None = None, *, holds_out
                 held_out = set() if dev is not None else vocabularies.get(DEV, set())
                 spelling = _spelling(options, corpus, form, sets[TRAIN], vocabularies[TRAIN], held_out)
     estimated = options.ali or options.lm_order or options.search == "greedy"
-    return Inputs(sets, spelling, None if estimated else options.lm or corpus.lm, vocabularies)
+    lm = None if estimated else options.lm or corpus.lm
+    return Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
 
 
 def _text_form(options: Options, corpus: Corpus, train: list[Utterance]) -> TextForm:
@@ -234,11 +244,22 @@ def _spelling(
     """`words` are those that are trained on."""
     is_literal = options.tokenization == "literal"
     case = None if options.case_sensitive else case_of(words)
-    if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
+    lexicon, entries, characters = options.lexicon or corpus.lexicon, None, []
+    if options.init_model and options.init_vocabulary and not (lexicon or options.alphabet):
+        start = options.starts_from if isinstance(options, ResolvedOptions) else None
+        units = (start or InitModel.read(options.init_model)).description.get("units", ())
+        if WORD_END in units:
+            characters = [recase(unit, case or "keep", form.turkic) for unit in units if len(unit) == 1]
+            characters += [unit for unit in units if len(unit) > 1 and unit != WORD_END]
+        else:
+            first = words_of_model(options.init_model)
+            lexicon, entries = first.lexicon, first.entries()
+    if not options.alphabet and lexicon:
         return Spelling(
             str(lexicon),
+            entries=entries,
             preferred=options.train_pronunciations,
-            unstressed=options.stress_marks == "remove",
+            unstressed=entries is None and options.stress_marks == "remove",
             case=case,
             guesses=options.unknown_words == "guess",
             turkic=form.turkic,
@@ -251,6 +272,7 @@ def _spelling(
         return None
     else:
         alphabet = sorted(set("".join(words))) if is_literal else alphabet_of(words | held_out)
+        alphabet = sorted({*alphabet, *alphabet_of(characters)})
     source = options.alphabet or train[0].listed_in or "the training text"
     if not alphabet:
         raise InputError(

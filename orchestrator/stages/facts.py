@@ -95,6 +95,8 @@ def gather_facts(
         facts[LM] = digests.of([inputs.lm])[inputs.lm]
     elif options.search != "greedy":
         facts[LM] = f"a {options.estimated_order}-gram of the training text"
+        if first := inputs.carried and inputs.carried.lm:
+            facts[LM] += f", joined with {digests.of([first])[first]}"
     guessed = set(words.gaps.guessed)
     if adapted := [
         (word, forms[0]) for word, forms in words.of_model.items() if word in guessed or word != forms[0]

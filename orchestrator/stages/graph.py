@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.options import Options, names_in
+from orchestrator.recipe.init_model import carried_lm
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA, GUESSES
 from orchestrator.stages.step import Context, Outline, Step
@@ -39,7 +40,8 @@ def make_graph(context: Context) -> list[Path]:
 
     plan, text = context.plan, context.text(TRAIN).values()
     assert plan.spelling
-    return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph)
+    first = carried_lm(context.options, plan.lm)
+    return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph, first)
 
 
 def import_graph(context: Context) -> list[Path]:

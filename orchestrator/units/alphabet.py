@@ -1,7 +1,7 @@
 """Characters as the units, for a corpus that has no lexicon."""
 
 import re
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,8 @@ class Spelling:
     turkic: bool = False
     unspaced: bool = False
     """As in the transcripts' `TextForm`."""
+    entries: Mapping[str, Sequence[Sequence[str]]] | None = None
+    """The pronunciations, where `path` is a graph that they were read from."""
 
     def lexicon(self, words: Collection[str]) -> Lexicon:
         """One that has as many of `words` as can be had."""
@@ -51,6 +53,8 @@ class Spelling:
 
     def as_listed(self) -> Lexicon:
         assert self.path
+        if self.entries:
+            return Lexicon({word: list(map(tuple, ways)) for word, ways in self.entries.items()})
         lexicon = read_lexicon(Path(self.path))
         return lexicon.unstressed() if self.unstressed else lexicon
 
@@ -59,7 +63,10 @@ class Spelling:
 
         Each has the model's own forms of it, of which the search uses the first.
         """
-        return recased(ranked_words(lm) if lm else (), self.case or "keep", self.turkic, trained)
+        return self.recased(ranked_words(lm) if lm else (), trained)
+
+    def recased(self, words: Iterable[str], trained: Container[str]) -> dict[str, list[str]]:
+        return recased(words, self.case or "keep", self.turkic, trained)
 
 
 def read_alphabet(path: Path) -> list[str]:

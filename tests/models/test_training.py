@@ -126,7 +126,7 @@ def test_a_new_alphabet_keeps_the_rows_of_shared_units(tuning, deepspeech):
         read_model(tuning.exp / "train/0.safetensors"),
     )
     old_units, new_units = (["blank", *each.fields["network"]["units"]] for each in (old, new))
-    assert set(old_units) ^ set(new_units) == set("XÄC")
+    assert set(old_units) ^ set(new_units) == set("ÄC")
     for name, tensor in old.tensors.items():
         if name.startswith("output."):
             for unit in set(old_units) & set(new_units):
