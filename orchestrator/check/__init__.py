@@ -1,7 +1,7 @@
 """Checks of a corpus beyond its lists: its audio, its words, and how the two fit. They write nothing."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,13 +20,15 @@ from orchestrator.check.words import (
 )
 from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.problems import Problems
+from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import MOST_LEFT_OUT
 from orchestrator.egs.labels import ChainSpeller, Speller
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
+from orchestrator.features.extract import speed_prefix
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
-from orchestrator.units.guesses import Words, match_words
+from orchestrator.units.guesses import Words
 
 
 class Scope(NamedTuple):
@@ -34,6 +36,8 @@ class Scope(NamedTuple):
     """The sets whose audio is opened."""
     most_costly: int | None = None
     """The most pipes and ready-made matrices that are read in a set."""
+    held_out: bool = False
+    """Whether a dev set that is held out gets the warnings of one that is given. The errors are the same."""
 
 
 @dataclass(frozen=True)
@@ -49,39 +53,42 @@ class Summary:
 
 @without_cycles()
 def check_inputs(
-    options: ResolvedOptions, inputs: Inputs, config: FeatureConfig, problems: Problems, scope: Scope
+    options: ResolvedOptions,
+    inputs: Inputs,
+    words: Words | None,
+    config: FeatureConfig,
+    problems: Problems,
+    scope: Scope,
 ) -> dict[str, Summary]:
-    spelling, lexicon = inputs.spelling, None
+    """Of the sets as they are listed."""
+    listed, spelling, lexicon = inputs.listed, inputs.spelling, None
+    heard = {TRAIN if name not in listed.sets else name for name in scope.heard}
     if inputs.lm:
         with problems.noting():
             check_arpa(inputs.lm, problems)
-    if words := _match_words(inputs, problems):
+    if words:
         assert spelling
-        said = set().union(*inputs.vocabularies.values())
+        said = set().union(*listed.vocabularies.values())
         lexicon = words.gaps.roughly_filled(words.lexicon, said) if spelling.path else spelling.lexicon(said)
         problems.warnings += words.lexicon.skipped
-        check_case(inputs, words, problems)
+        check_case(listed, words, problems)
         if spelling.guesses:
-            check_gaps(inputs, words, problems)
+            check_gaps(listed, words, problems)
     summaries = {}
-    for name, utterances in inputs.sets.items():
-        seconds = measure_seconds(utterances, config, problems, name in scope.heard, scope.most_costly)
+    for name, utterances in listed.sets.items():
+        seconds = measure_seconds(utterances, config, problems, name in heard, scope.most_costly)
         check_transcripts(utterances, problems)
         left_out: set[str] = set()
-        if lexicon:
-            left_out = check_spelling(name, utterances, inputs.vocabularies[name], lexicon, problems)
+        if spelling and lexicon:
+            if not spelling.guesses:
+                left_out = check_spelling(name, utterances, listed.vocabularies[name], lexicon, problems)
             if name in (TRAIN, DEV):
                 chain = options.objective == "lfmmi"
                 speller = ChainSpeller(lexicon, lexicon.pronunciations) if chain else Speller(lexicon)
                 subsampling = options.frame_subsampling_factor
                 left_out |= check_lengths(name, utterances, seconds, speller, config, subsampling, problems)
-        if name == TRAIN and len(left_out) > MOST_LEFT_OUT * len(utterances):
-            problem = (
-                f"{len(left_out):,} of {len(utterances):,} training utterances would be left out, which is "
-                "over half. Check that the lexicon or alphabet matches the transcripts; text_case= and "
-                "punctuation=remove can make it."
-            )
-            problems.error("mostly-left-out", place_of(utterances[0])[0], None, problem)
+        if left_out and name in (TRAIN, DEV):
+            _check_left_out(inputs, name, left_out, problems)
         summaries[name] = Summary(
             len(utterances),
             len({each.speaker for each in utterances}),
@@ -89,36 +96,50 @@ def check_inputs(
             sum(len(each.words) for each in utterances),
             len(left_out) if name == TRAIN else 0,
         )
-    _check_pairing(options, inputs, problems)
+    _check_pairing(options, listed, problems)
+    _check_speeds(options, inputs.sets[TRAIN], problems)
+    judged = inputs if scope.held_out else listed
     if words:
-        check_language_model(options, inputs, words, problems)
+        check_language_model(options, judged, words, problems)
     if scope.heard:
-        check_dimensions(inputs.sets, options, config, problems)
+        check_dimensions(listed.sets, options, config, problems)
         # A run compares the features themselves, later.
         listens = scope.most_costly is None
         check_overlap(
-            inputs.sets, problems, config, listens * sum(each.seconds for each in summaries.values())
+            judged.sets, problems, config, listens * sum(each.seconds for each in summaries.values())
         )
     return summaries
 
 
+def _check_left_out(inputs: Inputs, name: str, left_out: set[str], problems: Problems) -> None:
+    """By the rule of the egs, which a held-out part has to meet by itself."""
+    for part in (TRAIN, DEV) if inputs.whole else (name,):
+        utterances = inputs.sets[part]
+        if (count := sum(each.id in left_out for each in utterances)) > MOST_LEFT_OUT * len(utterances):
+            kind = "training" if part == TRAIN else "held-out" if inputs.whole else "dev"
+            problem = (
+                f"{count:,} of {len(utterances):,} {kind} utterances cannot be examples, which is over "
+                "half. Check that the lexicon or alphabet matches the transcripts; text_case= and "
+                "punctuation=remove can make it."
+            ) + " Or give dev=." * (kind == "held-out")
+            problems.error("mostly-left-out", place_of(utterances[0])[0], None, problem)
+            return
+
+
+def _check_speeds(options: Options, train: Sequence[Utterance], problems: Problems) -> None:
+    """A copy at another speed must not get the id of an utterance that is there."""
+    prefixes = tuple(filter(None, map(speed_prefix, options.speeds)))
+    copies = [each for each in train if each.id.startswith(prefixes) and not each.features]
+    ids = {each.id for each in train} if copies and 1 in options.speeds else set()
+    if copy := next((each for each in copies if each.id.partition("-")[2] in ids), None):
+        problem = f"{copy.id} is a copy at another speed, which the run would make again. Add speeds=1."
+        problems.error("duplicate-id", *place_of(copy), problem)
+
+
 def _check_pairing(options: Options, inputs: Inputs, problems: Problems) -> None:
-    sets = dict(inputs.sets)
-    # A run has held its dev set out by now, and must judge the lists as `korch check` does.
-    if not options.dev and DEV in sets:
-        sets[TRAIN] = sets[TRAIN] + sets.pop(DEV)
-    for name, utterances in sets.items():
+    for name, utterances in inputs.sets.items():
         check_shared_audio(utterances, problems)
         # Alignments train without words, and a test set of pure noise counts false alarms.
         needs_words = not options.ali if name == TRAIN else name == DEV or inputs.vocabularies[name]
         if needs_words:
             check_mostly_empty(name, utterances, problems)
-
-
-def _match_words(inputs: Inputs, problems: Problems) -> Words | None:
-    """A language model that cannot be read does not hide the faults of the lexicon."""
-    train, dev = inputs.vocabularies[TRAIN], inputs.vocabularies.get(DEV, set())
-    for lm in dict.fromkeys([inputs.lm, None]):
-        with problems.noting():
-            return match_words(inputs.spelling, train, dev, lm) if inputs.spelling else None
-    return None

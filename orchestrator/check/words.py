@@ -101,10 +101,9 @@ def check_gaps(inputs: Inputs, words: Words, problems: Problems) -> None:
         )
         problems.error("wrong-lexicon", inputs.spelling.path, None, problem)
         return
-    noises = set(words.gaps.noises)
     for word, first in _first_uses(train, lacking):
         problem = f"{first.id}: the lexicon lacks {word[:60]!r}"
-        if word in noises:
+        if not words.guesser.can_guess(word):
             fate = f"It cannot be guessed, so it is trained as the noise {' '.join(words.gaps.noise)}."
             problems.warn("noise-word", *place_of(first), f"{problem}. {fate}")
         else:

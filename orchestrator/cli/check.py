@@ -35,18 +35,18 @@ def main(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return 0
-    from orchestrator.check import Scope, check_inputs
-    from orchestrator.corpus.problems import Problems, abridged, in_order
+    from orchestrator.corpus.problems import abridged, in_order
     from orchestrator.experiment.paths import TRAIN
-    from orchestrator.recipe.resolve import feature_config_for, needs_download, read_inputs, resolve_options
+    from orchestrator.recipe.resolve import needs_download, resolve_options
+    from orchestrator.stages.preflight import Preflight
 
     options = resolve_options(*_read_options([word for word in arguments if word not in _SWITCHES]))
     if needs_download(options):
         raise KorchError(f"the corpus of recipe {options.recipe} has yet to be downloaded. Add corpus=DIR.")
-    problems, opens = Problems(), "--lists-only" not in arguments
-    inputs = read_inputs(options, problems, holds_out=False)
-    config = feature_config_for(options, inputs.sets[TRAIN], opens_audio=opens)
-    summaries = check_inputs(options, inputs, config, problems, Scope(inputs.sets if opens else ()))
+    opens = "--lists-only" not in arguments
+    preflight = Preflight(options, opens_audio=opens)
+    summaries = preflight.check(preflight.inputs.sets if opens else ())
+    problems, config = preflight.problems, preflight.feature_config
     errors, warnings = in_order(problems.errors), in_order(problems.warnings)
     if "--json" in arguments:
         report = {

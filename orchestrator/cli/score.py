@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
 
 def _score(given: argparse.Namespace, paths: list[Path]) -> list[Scorecard]:
     # A corpus's list must not pass for lines with no ids.
-    form = given.format or ("text" if is_list(given.ref) else None)
+    form: Format | None = given.format or ("text" if is_list(given.ref) else None)
     references, *systems = read_scored([given.ref, *paths], form, given.text_case, given.punctuation)
     speakers = read_speakers(given.utt2spk, references) if given.utt2spk else {}
     return [Scorecard(references, hypotheses, speakers, given.worst) for hypotheses in systems]

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
         transcripts = transcriber.files(given.audio, times=given.ctm, same_speaker=given.same_speaker)
     for each in transcripts:
         if each.times is None:
-            lines = [" ".join([each.id, *each.words])]
+            lines = [f"{each.id} {each.text}" if each.words else each.id]
         else:
             timed = zip(each.words, each.times, strict=True)
             lines = [f"{each.id} 1 {start:.2f} {end - start:.2f} {word}" for word, (start, end) in timed]

@@ -1,7 +1,7 @@
 """From a set's posteriors to its `hyp.txt` and `wer`. The dev set chooses the weights for all sets."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.kaldi.table import write_table
 from orchestrator.options import Options
 from orchestrator.scoring import scorecard
-from orchestrator.scoring.alignment import Transcripts, format_wer, score
+from orchestrator.scoring.alignment import Transcripts, score
 
 FORMAT_VERSION = 1
 
@@ -60,8 +60,10 @@ def choose_on_dev(
         for setting, each in counts.items()
     ]
     table = experiment.decoding(DEV) / "sweep.tsv"
-    write_text(table, "lm_weight\tword_insertion_penalty\terrors\twer\n" + "".join(rows))
-    write_record(experiment.choice, FORMAT_VERSION, {**asdict(best), "search": asdict(Search.of(options))})
+    measure = counts[best].measure
+    write_text(table, f"lm_weight\tword_insertion_penalty\terrors\t{measure.lower()}\n" + "".join(rows))
+    search = replace(Search.of(options), unspaced=measure == "CER")
+    write_record(experiment.choice, FORMAT_VERSION, {**asdict(best), "search": asdict(search)})
     if len(settings) > 1:
         say(
             f"the dev set chose LM weight {best.lm_weight:g} and word penalty {best.word_insertion_penalty:g}"
@@ -87,7 +89,7 @@ def write_scores(
     speakers = read_table(experiment.data(name) / "utt2spk", str)
     card = scorecard.Scorecard(references, hypotheses, speakers, _WORST_UTTERANCES)
     text, record = (experiment.decoding(name) / f"scores.{suffix}" for suffix in ("txt", "json"))
-    kaldi = format_wer(card.words)
+    kaldi = card.headline()
     head = kaldi + (f"Warning: {overlap['warning']}\n" if overlap else "")
     write_text(text, head + card.text().removeprefix(kaldi))
     write_record(record, scorecard.FORMAT_VERSION, {**card.fields(), **overlap})

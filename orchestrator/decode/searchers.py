@@ -17,6 +17,8 @@ class Search:
     kind: Literal["beam", "greedy", "hmm"]
     beam: float
     max_active: int
+    unspaced: bool = False
+    """Whether its words are written with no spaces between, as in Chinese."""
 
     @classmethod
     def of(cls, options: Options) -> Self:

@@ -68,7 +68,13 @@ class History:
 
 
 def with_wer(records: Sequence[Record]) -> list[Record]:
-    return [each for each in records if each["wer"] is not None]
+    scored = [each for each in records if each["wer"] is not None]
+    return [each for each in scored if measure(each) == measure(scored[-1])]
+
+
+def measure(record: Record) -> str:
+    """What its "wer" is: "WER", or for text without spaces "CER"."""
+    return str(record.get("measure", "WER"))
 
 
 def basis(record: Record, figure: str) -> str:
@@ -91,7 +97,9 @@ def describe(records: Sequence[Record]) -> str:
     text = f"dev {'sample ' if sampled else ''}{objective:.4f}"
     if scored != [latest]:
         text += f" after {latest['iteration']}"
-    return text + "".join(f", WER {each['wer']:.2f}% after {each['iteration']}" for each in scored)
+    return text + "".join(
+        f", {measure(each)} {each['wer']:.2f}% after {each['iteration']}" for each in scored
+    )
 
 
 def _ranked(records: Sequence[Record]) -> list[Record]:

@@ -13,6 +13,7 @@ import numpy as np
 from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.corpus.text import join_unspaced
 from orchestrator.decode.batching import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.errors import KorchError
@@ -33,10 +34,12 @@ class Transcript:
     words: list[str]
     times: list[tuple[float, float]] | None = None
     """If they were asked for: each word's start and end, in seconds."""
+    unspaced: bool = False
+    """Whether the text is written without spaces, as Chinese is. Its words are then characters."""
 
     @property
     def text(self) -> str:
-        return " ".join(self.words)
+        return join_unspaced(self.words) if self.unspaced else " ".join(self.words)
 
 
 class Transcriber:
@@ -109,7 +112,10 @@ class Transcriber:
                 features = lane.features(Path(scratch), self._description)
             check_dimension(Path(path), features.dim, self._description)
             found = self._decode(features.__getitem__, minibatches(features.frames), times)
-            return [Transcript(key, *found[row]) for row, key in enumerate(features.ids)]
+            return [
+                Transcript(key, *found[row], self._model.search.unspaced)
+                for row, key in enumerate(features.ids)
+            ]
 
     def _speech(self, same_speaker: Sequence[Recording]) -> SpeechFeatures:
         self._require_config()
@@ -135,7 +141,7 @@ class Transcriber:
             own_words, own_times = self._decode([features].__getitem__, [np.array([0])], times)[0]
             words += own_words
             seconds += [(offset + start, offset + end) for start, end in own_times or ()]
-        return Transcript(key, words, seconds if times else None)
+        return Transcript(key, words, seconds if times else None, self._model.search.unspaced)
 
     def _decode(
         self, features: Callable[[int], Array], requests: Sequence[Array], times: bool

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import BinaryIO, NamedTuple
 
+from orchestrator.experiment.history import measure
 from orchestrator.experiment.paths import Experiment
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import shares_of
@@ -81,9 +82,8 @@ def _points(status: Status) -> Iterator[_Point]:
         }
         yield _point(row.iteration + 1, account["end"], values)
     for each in {each["iteration"]: each for each in status.evaluations}.values():
-        yield _point(
-            each["iteration"], each.get("end", 0.0), {f"dev/{n}": each[n] for n in ("objective", "wer")}
-        )
+        values = {"dev/objective": each["objective"], f"dev/{measure(each).lower()}": each["wer"]}
+        yield _point(each["iteration"], each.get("end", 0.0), values)
 
 
 def _point(step: int, when: float, values: dict[str, float | None]) -> _Point:

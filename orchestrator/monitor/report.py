@@ -10,7 +10,7 @@ import jinja2
 
 from orchestrator.base.files import write_text
 from orchestrator.base.wording import counted, format_duration
-from orchestrator.experiment.history import basis, with_wer
+from orchestrator.experiment.history import basis, measure, with_wer
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.monitor.charts import CHART_SIZE, Series, chart
 from orchestrator.monitor.status import Standing, Status
@@ -83,9 +83,9 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
     usage = status.usage
     for name in _sets(status):
         warning = f", {status.warnings[name]}" if name in status.warnings else ""
-        yield format_wer(status.scores[name]["wer"]), f"WER of {name}{warning}"
+        yield format_wer(status.scores[name]["wer"]), f"{measure(status.scores[name])} of {name}{warning}"
     if not status.scores and (best := status.best_evaluation):
-        yield format_wer(best["wer"]), "best dev WER so far" + format_basis(best, "wer")
+        yield format_wer(best["wer"]), f"best dev {status.dev_measure} so far" + format_basis(best, "wer")
     if status.schedule:
         done, planned = status.iteration, len(status.schedule)
         count = f"{done:,}" if done == planned else f"{done:,} / {planned:,}"
@@ -137,7 +137,9 @@ def _training(status: Status) -> dict[str, object]:
     ]
     charts = [
         chart("Objective", objectives, count),
-        chart("Dev WER", [Series("", measured("wer"), "second", dotted=True)], count, unit="%"),
+        chart(
+            f"Dev {status.dev_measure}", [Series("", measured("wer"), "second", dotted=True)], count, unit="%"
+        ),
         chart("Jobs", planned("jobs"), count, least_step=1),
         chart("Learning rate", planned("learning_rate"), count),
     ]
@@ -156,7 +158,7 @@ def _training(status: Status) -> dict[str, object]:
     ]
     notes = [
         f"The dev {name} is from {found}."
-        for name, figure in (("objective", "objective"), ("WER", "wer"))
+        for name, figure in (("objective", "objective"), (status.dev_measure, "wer"))
         if evaluations and (found := basis(evaluations[-1], figure))
     ]
     return {"charts": charts, "notes": notes, "checkpoints": checkpoints}

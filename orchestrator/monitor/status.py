@@ -10,8 +10,8 @@ from typing import Any, Literal
 from orchestrator.base.files import read_record_or_empty
 from orchestrator.experiment.board import Board
 from orchestrator.experiment.checkpoints import Checkpoints
-from orchestrator.experiment.history import History, with_wer
-from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.history import History, measure, with_wer
+from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.timings import Record, read_accounts, since_resuming
 from orchestrator.monitor.usage import CAUSES, SlotUsage, Usage, shares_of
 from orchestrator.monitor.verdict import Setting, Verdict, judge, judge_wait
@@ -113,7 +113,11 @@ class Status:
         """By set, for those that are scored."""
         paths = {name: self.experiment.decoding(name) / "scores.json" for name in self.standing.sets}
         found = {name: read_record_or_empty(path, _READ_VERSION) for name, path in paths.items()}
-        return {name: fields for name, fields in found.items() if fields}
+        return {name: _headline(fields) for name, fields in found.items() if fields}
+
+    @property
+    def dev_measure(self) -> str:
+        return measure(self.latest_wer or self.scores.get(DEV, {}))
 
     @property
     def warnings(self) -> dict[str, str]:
@@ -159,6 +163,7 @@ class Status:
             "dev_wer": brief(self.latest_wer),
             "best_dev": brief(self.best_evaluation),
             "wer": {name: fields["wer"] for name, fields in self.scores.items()},
+            "measures": {DEV: self.dev_measure} | {name: measure(each) for name, each in self.scores.items()},
             "wer_warnings": self.warnings,
             "wall_seconds": self.usage.wall_seconds,
             "frames_per_second": self.frames_per_second,
@@ -206,6 +211,17 @@ class Status:
             "gpu_busy": used.gpu_busy,
             **used.gauges,
         }
+
+
+def _headline(scores: Record) -> Record:
+    """With the counts of the figure that the set is judged by."""
+    if measure(scores) == "WER":
+        return scores
+    return scores | {
+        "wer": scores["cer"],
+        "errors": scores["character_errors"],
+        "words": scores["characters"],
+    }
 
 
 def _rank(evaluation: Record) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.base.console import format_table
 from orchestrator.base.wording import counted, format_duration, gibibytes
-from orchestrator.experiment.history import Record, basis
+from orchestrator.experiment.history import Record, basis, measure
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import SUMMARIES
@@ -61,11 +61,11 @@ def _progress(status: Status) -> Iterator[list[str]]:
         text = f"{format_wer(scored['wer'])} after {counted(scored['iteration'], 'iteration')}"
         if best["wer"] != scored["wer"]:
             text += f"; best {format_wer(best['wer'])} after {best['iteration']:,}"
-        yield ["dev WER", text + format_basis(scored, "wer")]
+        yield [f"dev {status.dev_measure}", text + format_basis(scored, "wer")]
     for name, fields in status.scores.items():
         counts = f"[ {fields['errors']} / {fields['words']} ]"
         yield [
-            f"final WER of {name}",
+            f"final {measure(fields)} of {name}",
             f"{format_wer(fields['wer'])} {counts} {status.warnings.get(name, '')}".rstrip(),
         ]
     if (paths := status.usage.fast_paths) is not None:
@@ -76,6 +76,11 @@ def _progress(status: Status) -> Iterator[list[str]]:
 
 def format_wer(wer: float | None) -> str:
     return "-" if wer is None else f"{wer:.2f}%"
+
+
+def _format_score(record: Record | None) -> str:
+    """For a row that experiments with either measure share."""
+    return format_wer(record["wer"]) + " CER" * (measure(record) == "CER") if record else "-"
 
 
 def format_basis(evaluation: Record | None, figure: str) -> str:
@@ -139,12 +144,12 @@ def _summary(status: Status, sets: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield "training objective", "-" if status.objective is None else f"{status.objective:.4f}"
     yield (
         "best dev WER",
-        format_wer(best["wer"] if best else None) + (" (sample)" if best and basis(best, "wer") else ""),
+        _format_score(best) + (" (sample)" if best and basis(best, "wer") else ""),
     )
     for name in sets:
         yield (
             f"final WER of {name}",
-            format_wer(status.scores.get(name, {}).get("wer")) + " (flattered)" * (name in status.warnings),
+            _format_score(status.scores.get(name)) + " (flattered)" * (name in status.warnings),
         )
     spent = f"{format_duration(usage.wall_seconds)} on {counted(len(usage.slots), 'slot')}"
     yield "training time", spent if status.accounts else "-"

@@ -1,11 +1,13 @@
 """Fits the options that nobody has chosen to the training speech."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from orchestrator.corpus.audio import estimate_seconds
 from orchestrator.corpus.sampling import sampled_sum
 from orchestrator.corpus.utterance import Utterance
+from orchestrator.errors import InputError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape
 from orchestrator.options import default_of, show
@@ -43,8 +45,10 @@ def fit_options(options: ResolvedOptions, train: Sequence[Utterance], config: Fe
         return Fit(options, defaults)
 
     def seconds(each: Utterance) -> float:
-        if each.features:
-            return matrix_shape(each.features, each)[0] * config.frame_shift_seconds
+        # The check names what cannot be read.
+        with suppress(InputError):
+            if each.features:
+                return matrix_shape(each.features, each)[0] * config.frame_shift_seconds
         return estimate_seconds(each)
 
     hours = sampled_sum(seconds, train) / 3600

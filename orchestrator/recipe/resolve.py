@@ -15,7 +15,7 @@ from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.text import TextForm, compose, is_marker, recase
+from orchestrator.corpus.text import TextForm, compose, is_marker, recase, vocabulary_of
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
@@ -52,6 +52,12 @@ class Inputs:
     vocabularies: dict[str, set[str]]
     carried: KeptWords | None = None
     """Those of `init_model`, if the estimate is joined with its language model."""
+    whole: "Inputs | None" = None
+    """If the dev set is held out: the sets before that."""
+
+    @property
+    def listed(self) -> "Inputs":
+        return self.whole or self
 
 
 class ResolvedOptions(Options):
@@ -184,7 +190,7 @@ def needs_download(options: Options) -> bool:
 
 
 @without_cycles()
-def read_inputs(options: Options, problems: Problems | None = None, *, holds_out: bool = True) -> Inputs:
+def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
     """Given `problems`, what is free of errors."""
     _check_needs(options)
     named = _name_tests(options.test)
@@ -197,8 +203,6 @@ def read_inputs(options: Options, problems: Problems | None = None, *, holds_out
         form = _text_form(options, corpus, sets[TRAIN])
         if (dev := read(parts_of(options.dev)) if options.dev else corpus.dev) is not None:
             sets[DEV] = dev
-        elif holds_out and not problems.errors:
-            sets[TRAIN], sets[DEV] = hold_out(sets[TRAIN], options.dev_fraction)
         tests = {name: read([path]) for name, path in named.items()} or corpus.tests
         if taken := {TRAIN, DEV}.intersection(tests):
             raise KorchError(
@@ -208,14 +212,21 @@ def read_inputs(options: Options, problems: Problems | None = None, *, holds_out
         vocabularies: dict[str, set[str]] = {}
         for name, utterances in (sets | tests).items():
             sets[name], vocabularies[name] = form.apply(utterances)
+        whole = sets, vocabularies
+        if holds_out := dev is None and not problems.errors:
+            parts = dict(zip((TRAIN, DEV), hold_out(sets[TRAIN], options.dev_fraction), strict=True))
+            sets = parts | {name: sets[name] for name in tests}
+            vocabularies = vocabularies | {name: vocabulary_of(part) for name, part in parts.items()}
         spelling = None
         if not options.ali:
             with problems.noting():
-                held_out = set() if dev is not None else vocabularies.get(DEV, set())
+                held_out = vocabularies[DEV] if holds_out else set()
                 spelling = _spelling(options, corpus, form, sets[TRAIN], vocabularies[TRAIN], held_out)
     estimated = options.ali or options.lm_order or options.search == "greedy"
     lm = None if estimated else options.lm or corpus.lm
-    return Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
+    inputs = Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
+    listed = dataclasses.replace(inputs, sets=whole[0], vocabularies=whole[1])
+    return dataclasses.replace(inputs, whole=listed) if holds_out else inputs
 
 
 def _text_form(options: Options, corpus: Corpus, train: list[Utterance]) -> TextForm:

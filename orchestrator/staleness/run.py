@@ -9,8 +9,7 @@ from orchestrator.base.disk import require_space
 from orchestrator.base.heap import return_freed_memory
 from orchestrator.cluster.ledger import Ledger
 from orchestrator.corpus.formats import parts_of
-from orchestrator.corpus.problems import Problems
-from orchestrator.errors import InputError, KorchError
+from orchestrator.errors import KorchError
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
@@ -18,10 +17,8 @@ from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.scp import relocate
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.monitor.run_state import forget_last_run
-from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
 from orchestrator.options import Stage
-from orchestrator.recipe.autotune import fit_options
-from orchestrator.recipe.resolve import ResolvedOptions, feature_config_for, read_inputs
+from orchestrator.recipe.resolve import Inputs, ResolvedOptions
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
@@ -30,6 +27,7 @@ from orchestrator.stages.features import extract
 from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.lending import borrowed_files, check_fit, locate
 from orchestrator.stages.position import position
+from orchestrator.stages.preflight import Preflight
 from orchestrator.stages.provenance import write_provenance
 from orchestrator.stages.reading import digest_lists, named_files, pin_inputs, tell_warnings
 from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
@@ -40,8 +38,6 @@ from orchestrator.staleness.previous import vacancy
 from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor
-from orchestrator.train.schedule import check_ramp_fits
-from orchestrator.units.guesses import match_words
 
 # The features stage runs every pipe anyway, and on a cluster it has more than this one host for that.
 _MOST_COSTLY_SOURCES = 300
@@ -53,45 +49,29 @@ class Run:
         self.experiment = locate(options)
         self.options = options
         self._init_model = options.starts_from
-        self._problems = Problems()
-        self.inputs = read_inputs(options, self._problems)
-        # Before they are read, so that no edit can fall between their facts and their pins.
-        self._files = named_files(options, self.inputs) | {BORROWED: borrowed_files(self.experiment)}
         self._digests = Digests(self.experiment.stamps / "digests.json")
-        self._digests.of(path for paths in self._files.values() for path in paths if path.is_file())
-        self.feature_config = feature_config_for(options, self.inputs.sets[TRAIN])
+        self._preflight = read = Preflight(options, on_listed=self._digest_files)
+        self.inputs, self.feature_config, self._problems = read.inputs, read.feature_config, read.problems
         if self._problems.errors:
             # The audio's faults are told in the same breath.
             self._check(self.inputs.sets)
-        self._names = list(self.inputs.sets)
-        self.fit = fit_options(options, self.inputs.sets[TRAIN], self.feature_config)
+        self.fit, self.kaldi = read.fit, read.kaldi
         self.options = options = self.fit.options
-        sets, spelling = self.inputs.sets, self.inputs.spelling
-        trained, held_out = self.inputs.vocabularies[TRAIN], self.inputs.vocabularies[DEV]
-        try:
-            words = match_words(spelling, trained, held_out, self.inputs.lm) if spelling else None
-        except InputError:
-            self._check(sets)
-            raise
-        self.lexicon = words.gaps.roughly_filled(words.lexicon, trained | held_out) if words else None
+        sets, words = self.inputs.sets, read.words
+        self._names = list(sets)
+        said = self.inputs.vocabularies[TRAIN] | self.inputs.vocabularies[DEV]
+        self.lexicon = words.gaps.roughly_filled(words.lexicon, said) if words else None
         self._words, self._guesses = words, bool(words and words.gaps)
-        self.kaldi = None
-        if options.ali:
-            # Imported late, since it needs numpy.
-            from orchestrator.objectives.nnet2.inputs import KaldiRecipe
-
-            self.kaldi = KaldiRecipe(options, self.inputs)
-        else:
-            train = sets[TRAIN]
-            check_ramp_fits(options, len(train) * (1 if train[0].features else len(options.speeds)))
         self._protect_users_files()
-        if is_user_module(options.model):
-            source_digest(options.model)
-            check_defined(options.model)
         searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
         sizes = {name: len(each) for name, each in sets.items()}
         self.outline = Outline(sizes, searches, self._guesses)
         self.steps = plan_steps(options, self.outline)
+
+    def _digest_files(self, inputs: Inputs) -> None:
+        """Before they are read, so that no edit can fall between their facts and their pins."""
+        self._files = named_files(self.options, inputs) | {BORROWED: borrowed_files(self.experiment)}
+        self._digests.of(path for paths in self._files.values() for path in paths if path.is_file())
 
     def survey(self) -> Survey:
         facts = gather_facts(
@@ -153,7 +133,7 @@ class Run:
 
     def forget_corpus(self) -> None:
         """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
-        del self.inputs, self.lexicon, self._words, self.kaldi, self._problems, self._digests
+        del self._preflight, self.inputs, self.lexicon, self._words, self.kaldi, self._problems, self._digests
         return_freed_memory()
 
     def results(self) -> Iterator[str]:
@@ -193,10 +173,7 @@ class Run:
             tell_warnings(self._problems, self.experiment)
 
     def _check(self, heard: Collection[str]) -> None:
-        from orchestrator.check import Scope, check_inputs
-
-        scope = Scope(heard, _MOST_COSTLY_SOURCES)
-        check_inputs(self.options, self.inputs, self.feature_config, self._problems, scope)
+        self._preflight.check(heard, _MOST_COSTLY_SOURCES, held_out=True)
         self._problems.raise_errors()
 
     def _check_space(self, survey: Survey) -> None:

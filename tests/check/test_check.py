@@ -133,12 +133,12 @@ def test_ready_made_features_are_counted_and_their_pipes_run(check):
 
 def test_too_short_counts_doubled_letters_after_subsampling(check):
     # 12 frames give 4 outputs, and a word ends with a unit of its own.
-    for name in "abc":
+    for name in "abcd":
         noise(f"{name}.wav", (400 + 11 * 160) / 16000)
-    write({"train.csv": "a|aba\nb|abb\n", "test.csv": "c|abb aba abb\n"})
+    write({"train.csv": "b|aba\na|abb\nd.wav|a\n", "test.csv": "c|abb aba abb\n"})
     report = check("train.csv", "test=test.csv")
     assert_problems(
-        report, "warning too-short train.csv:2 b is too short.* 4 outputs .* 4 units need 5.*left out"
+        report, "warning too-short train.csv:2 a is too short.* 4 outputs .* 4 units need 5.*left out"
     )
     assert (report["left_out"], report["sets"]["test"]["left_out"]) == (1, 0)
     assert_problems(check("train.csv", "--frame-subsampling-factor", "2"))
@@ -162,8 +162,8 @@ def test_a_character_outside_the_alphabet_comes_with_its_look_alike(check):
 
 
 def test_a_word_outside_the_lexicon(check):
-    write({"lexicon": "CAFE\u0301 k\nNU n\n", "train.csv": "a|CAFÉ\nb|nu\n"})
-    expected = "warning unknown-word train.csv:2 b: the lexicon lacks 'nu', but has 'NU'"
+    write({"lexicon": "CAFE\u0301 k\nNU n\n", "train.csv": "b|CAFÉ\na|nu\nc|CAFÉ\n"})
+    expected = "warning unknown-word train.csv:2 a: the lexicon lacks 'nu', but has 'NU'"
     arguments = "train.csv", "lexicon=lexicon"
     assert_problems(check(*arguments, "case_sensitive=true", "unknown_words=leave_out"), expected)
     assert_problems(check(*arguments))
@@ -344,11 +344,11 @@ def test_the_report_for_people_abridges_and_needs_no_utf8_locale():
 
 
 def test_leaving_out_over_half_of_the_training_data_is_an_error(check):
-    write({"alphabet.txt": "a\n", "half": "a|a\nb|A\n", "most": "a|a\nb|A\nc|A\n"})
+    write({"alphabet.txt": "a\n", "half": "a|A\nb|a\nc|a\n", "most": "a|A\nb|A\nc|a\n"})
     assert_problems(check("half", "alphabet=alphabet.txt"), "warning unknown-character")
     assert_problems(
         check("most", "alphabet=alphabet.txt"),
-        "error mostly-left-out most:None 2 of 3 .*text_case",
+        "error mostly-left-out most:None 2 of 2 .*text_case",
         *["warning unknown-character"] * 2,
     )
 

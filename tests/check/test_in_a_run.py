@@ -50,7 +50,7 @@ def replace_in(paths, old, new):
 
 
 def test_an4_as_csv_and_as_kaldi_directory_gives_the_same_features_and_labels(project, shared):
-    an4 = read_inputs(resolve_options({"recipe": "an4", "corpus": shared / "corpora/an4"}), holds_out=False)
+    an4 = read_inputs(resolve_options({"recipe": "an4", "corpus": shared / "corpora/an4"})).listed
     write_data_dir(project.directory / "kaldi", an4.sets["train"])
     write_csv(project.directory / "an4.csv", an4.sets["train"])
     options = dict.fromkeys(["dev", "test", "lexicon", "lm"]) | {"search": "greedy", "target": "egs"}

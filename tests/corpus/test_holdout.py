@@ -41,7 +41,9 @@ def test_copies_at_other_speeds_stay_with_their_original():
     assert speakers(hold_out(plain + slow, 0.1)[1]) == chosen | {f"sp0.9-{name}" for name in chosen}
 
 
-@pytest.mark.parametrize(("size", "fraction", "message"), [(1, 0.1, "give dev="), (9, 1, "between 0 and 1")])
+@pytest.mark.parametrize(
+    ("size", "fraction", "message"), [(0, 0.1, "no training data"), (9, 1, "between 0 and 1")]
+)
 def test_impossible_splits(size, fraction, message):
     with pytest.raises(KorchError, match=message):
         hold_out(corpus([size]), fraction)

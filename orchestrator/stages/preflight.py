@@ -1,0 +1,74 @@
+"""All that is read and refused before the first job. `korch check` and a run both go through here."""
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from orchestrator.base.garbage import without_cycles
+from orchestrator.corpus.problems import Problems
+from orchestrator.experiment.paths import DEV, TRAIN
+from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
+from orchestrator.recipe.autotune import Fit, fit_options
+from orchestrator.recipe.resolve import Inputs, ResolvedOptions, feature_config_for, read_inputs
+from orchestrator.train.schedule import check_ramp_fits
+from orchestrator.units.guesses import Words, match_words
+
+if TYPE_CHECKING:
+    from orchestrator.check import Summary
+
+
+class Preflight:
+    """Making one does what each start of a run needs. `check` does the rest, which a resumed run can skip."""
+
+    @without_cycles()
+    def __init__(
+        self,
+        options: ResolvedOptions,
+        *,
+        opens_audio: bool = True,
+        on_listed: Callable[[Inputs], None] | None = None,
+    ) -> None:
+        """`on_listed` is called between the reading of the lists and that of the files which they go with."""
+        self.problems = Problems()
+        self.inputs = read_inputs(options, self.problems)
+        if on_listed:
+            on_listed(self.inputs)
+        train = self.inputs.sets[TRAIN]
+        self.feature_config = feature_config_for(options, train, opens_audio=opens_audio)
+        self.words = self._match_words()
+        self.fit, self.kaldi = Fit(options, options.defaults), None
+        if self.problems.errors:
+            return
+        if opens_audio:
+            self.fit = fit_options(options, train, self.feature_config)
+        with self.problems.noting():
+            if options.ali:
+                # Imported late, since it needs numpy.
+                from orchestrator.objectives.nnet2.inputs import KaldiRecipe
+
+                self.kaldi = KaldiRecipe(options, self.inputs)
+            elif opens_audio or "num_jobs_final" in options.chosen:
+                speeds = 1 if train[0].features else len(options.speeds)
+                check_ramp_fits(self.fit.options, len(train) * speeds)
+        if is_user_module(options.model):
+            source_digest(options.model)
+            check_defined(options.model)
+
+    def check(
+        self, heard: Collection[str], most_costly: int | None = None, *, held_out: bool = False
+    ) -> dict[str, "Summary"]:
+        """The arguments are those of a `Scope`."""
+        from orchestrator.check import Scope, check_inputs
+
+        scope = Scope(heard, most_costly, held_out)
+        return check_inputs(
+            self.fit.options, self.inputs, self.words, self.feature_config, self.problems, scope
+        )
+
+    def _match_words(self) -> Words | None:
+        """A language model that cannot be read does not hide the faults of the lexicon."""
+        spelling, vocabularies = self.inputs.spelling, self.inputs.vocabularies
+        train, dev = vocabularies[TRAIN], vocabularies.get(DEV, set())
+        for lm in dict.fromkeys([self.inputs.lm, None]):
+            with self.problems.noting():
+                return match_words(spelling, train, dev, lm) if spelling else None
+        return None
