@@ -71,6 +71,12 @@ def read_tensors(path: Path, version: int) -> TensorFile:
     return TensorFile(tensors, fields, checksum)
 
 
+def stated_checksum(path: Path, version: int) -> str:
+    """From the header alone."""
+    with _opened(path, version) as (_, _, checksum):
+        return checksum
+
+
 def open_tensors(path: Path, version: int) -> tuple[dict[str, Column], dict[str, Any]]:
     """The tensors, which stay in the file, and the fields."""
     with _opened(path, version) as (stored, fields, checksum):

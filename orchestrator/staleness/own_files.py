@@ -123,6 +123,32 @@ class OwnFiles:
             yield best
 
 
+def doubtful_checkpoints(experiment: Experiment) -> list[Path]:
+    """Numbered models that are not those which the training's records tell of: the user's, or damaged."""
+    checkpoints = Checkpoints(experiment.models)
+    if not (kept := checkpoints.kept()):
+        return []
+    # Imported late, since they need numpy.
+    from orchestrator.base.tensors import stated_checksum
+    from orchestrator.experiment import model_file
+
+    parents: dict[int, set[str]] = {}
+    for record in read_records(experiment.jobs):
+        parents.setdefault(record["iteration"], set()).add(record["parent"])
+
+    def is_ours(number: int) -> bool:
+        try:
+            checksum = stated_checksum(checkpoints.model(number), model_file.FORMAT_VERSION)
+        except DamagedFileError:
+            return False
+        if number < kept[-1]:
+            return checksum in parents.get(number, [checksum])
+        # No job may have started from the newest, and a power loss may have taken the last records.
+        return not parents or number - 1 in {-1, *parents, *kept}
+
+    return [checkpoints.model(number) for number in kept if not is_ours(number)]
+
+
 def _entry(path: Path) -> Path:
     """The one name of a file or link, whichever way leads to its folder."""
     return path.parent.resolve() / path.name

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +29,7 @@ from orchestrator.experiment.stamps import Stamps
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.monitor.run_state import record_ending
 from orchestrator.options import Options
+from orchestrator.recipe.autotune import Fit
 from orchestrator.stages import run_plan
 from orchestrator.stages.facts import PATHS, Facts, differences
 from orchestrator.stages.lending import borrowed_products
@@ -46,6 +47,22 @@ def previous_trainings(experiment: Experiment) -> Iterator[tuple[Experiment, Fac
         kept = Experiment(experiment.previous / str(number))
         if facts := read_facts(kept):
             yield kept, facts
+
+
+def as_fitted_before(fit: Fit, experiment: Experiment) -> Fit:
+    """Training data that returns gets the defaults that it had, which another release may have fitted."""
+    for _, then in previous_trainings(experiment) if fit.fresh else ():
+        theirs, ours = then[DEFAULTS], (fit.options.objective, fit.options.model, fit.defaults.fitted_to)
+        if (then["objective"], then["model"], theirs["fitted_to"]) == ours:
+            values = {
+                name: value
+                for name, value in theirs["options"].items()
+                if name not in fit.options.chosen and fit.defaults.options.get(name, value) != value
+            }
+            defaults = replace(fit.defaults, options=fit.defaults.options | values)
+            fresh = tuple(dict.fromkeys([*fit.fresh, *values]))
+            return replace(fit, options=fit.options.model_copy(update=values), defaults=defaults, fresh=fresh)
+    return fit
 
 
 def vacancy(experiment: Experiment, now: Facts | None = None) -> Wanted | None:

@@ -34,7 +34,7 @@ from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
 from orchestrator.stages.step import Outline, Step, step_name
 from orchestrator.stages.train import COMBINE, LAST_BLOCK, SCHEDULE
 from orchestrator.staleness.own_files import OwnFiles
-from orchestrator.staleness.previous import vacancy
+from orchestrator.staleness.previous import as_fitted_before, vacancy
 from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor
@@ -55,7 +55,7 @@ class Run:
         if self._problems.errors:
             # The audio's faults are told in the same breath.
             self._check(self.inputs.sets)
-        self.fit, self.kaldi = read.fit, read.kaldi
+        self.fit, self.kaldi = as_fitted_before(read.fit, self.experiment), read.kaldi
         self.options = options = self.fit.options
         sets, words = self.inputs.sets, read.words
         self._names = list(sets)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -13,7 +14,13 @@ from orchestrator.errors import KorchError
 from orchestrator.inference import Transcriber, export_model
 from orchestrator.kaldi.nnet2 import read_nnet2
 from orchestrator.monitor.run_state import look_at
+from orchestrator.recipe.autotune import fitted_defaults
+from orchestrator.recipe.resolve import resolve_options
+from orchestrator.staleness.run import Run
 from orchestrator.train.loop import Trainer
+from tests.experiment.store_release import command
+from tests.workflow.in_process import carry_out
+from tests.workflow.project import ROOT
 
 EXP = Path("exp/tiny")
 KEPT = EXP / "previous/1"
@@ -219,6 +226,22 @@ def test_snakemake_brings_back_a_final_model_whose_checkpoints_were_deleted(trai
     output = trained.run()
     assert f"the training in {KEPT} fits" in output and "iteration 1/" not in output
     assert results() == before and trained.run_here() == []
+
+
+def test_what_the_first_release_trained_comes_back_too(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/experiment/release_1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    options, before = command("ctc"), results(Path("exp/ctc"))
+
+    def fitted_otherwise(*arguments):
+        return fitted_defaults(*arguments) | {"num_epochs": 77}
+
+    with no_training(), mock.patch("orchestrator.recipe.autotune.fitted_defaults", fitted_otherwise):
+        carry_out(Run(resolve_options({**options, "dev": None}), 1), target="data")
+        assert look_at(Path("exp/ctc/previous/1")).standing.state == "finished"
+        carry_out(Run(resolve_options(options), 1))
+    assert results(Path("exp/ctc")) == before
 
 
 def test_other_options_are_still_refused_where_nothing_fits(trained):

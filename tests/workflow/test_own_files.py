@@ -125,6 +125,20 @@ def test_the_users_files_among_korchs_stop_a_run_that_would_remove_them(run, nam
     assert_refused(run, f"no record of writing {EXP / name},", stage="data")
 
 
+def test_the_users_files_among_the_checkpoints_outlast_training(run):
+    run("train", exp="exp/other", seed=5)
+    run("train", exp="exp/half", exit_stage=1, num_epochs=3)
+    folder = Path("exp/half/train")
+    mine = [
+        write(folder / "2.safetensors"),
+        Path(shutil.copy("exp/other/train/1.safetensors", folder / "5.safetensors")),
+    ]
+    before, stay = [path.read_bytes() for path in mine], write(folder / "jobs/mine.safetensors")
+    run("train", exp="exp/half", num_epochs=3)
+    assert [Path("exp/half/previous/files/1/train", path.name).read_bytes() for path in mine] == before
+    assert stay.exists() and '"iteration": 3,' in Path("exp/half/jobs.jsonl").read_text()
+
+
 def test_starting_over_removes_only_korchs_logs_and_partial_files(run):
     names = ["log/train.mine.log", "log/evaluate.mine.log", ".notes.partial", "train/.notes.partial"]
     names += ["train/mine.safetensors", "other/train/.1.safetensors.0123abcd.partial"]
