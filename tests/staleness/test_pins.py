@@ -186,7 +186,10 @@ def no_unpinned_reading(directory, excused=lambda step, path: False):
 def test_steps_open_no_file_of_the_users_that_is_not_pinned(trained):
     replace("data/train/text", b" ", b" OWN ")
     with no_unpinned_reading(trained.directory):
-        assert "data.guesses" in trained.run_here(exp="exp/tuned", init_model="exp/tiny", objective="lfmmi")
+        assert "data.guesses" in trained.run_here(
+            exp="exp/chain", objective="lfmmi", bottleneck_dim=4, exit_stage=1
+        )
+        trained.run_here(exp="exp/tuned", init_model="exp/tiny", lexicon=None, lm=None)
 
 
 def test_nor_do_those_of_a_kaldi_recipe(kaldi_project):
