@@ -17,7 +17,7 @@ from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.kaldi.table import write_table
 from orchestrator.options import Options
 from orchestrator.scoring import scorecard
-from orchestrator.scoring.alignment import Transcripts, score
+from orchestrator.scoring.alignment import Measure, Transcripts, score
 
 FORMAT_VERSION = 1
 
@@ -62,14 +62,18 @@ def choose_on_dev(
     table = experiment.decoding(DEV) / "sweep.tsv"
     measure = counts[best].measure
     write_text(table, f"lm_weight\tword_insertion_penalty\terrors\t{measure.lower()}\n" + "".join(rows))
-    search = replace(Search.of(options), unspaced=measure == "CER")
-    write_record(experiment.choice, FORMAT_VERSION, {**asdict(best), "search": asdict(search)})
+    write_choice(experiment, options, best, measure)
     if len(settings) > 1:
         say(
             f"the dev set chose LM weight {best.lm_weight:g} and word penalty {best.word_insertion_penalty:g}"
         )
     hypotheses = _write_hypotheses(experiment, DEV, _column(found, settings.index(best)))
     return [table, experiment.choice, hypotheses]
+
+
+def write_choice(experiment: Experiment, options: Options, weights: Weights, measure: Measure) -> None:
+    search = replace(Search.of(options), unspaced=measure == "CER")
+    write_record(experiment.choice, FORMAT_VERSION, {**asdict(weights), "search": asdict(search)})
 
 
 def read_choice(path: Path) -> tuple[Search, Weights]:

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -21,10 +21,11 @@ from orchestrator.base.files import (
     sync_directory,
     write_record,
 )
+from orchestrator.corpus.table import read_table
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.migrate import DEFAULTS
-from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.monitor.run_state import record_ending
@@ -139,10 +140,10 @@ def _are_same(one: Path, other: Path) -> bool:
 def _complete(kept: Experiment, experiment: Experiment) -> None:
     """Stands in for what an unfinished run has yet to make. No stamp lists it, so it never comes back."""
     # Imported late, since they need numpy.
-    from orchestrator.decode import hypotheses
-    from orchestrator.decode.searchers import Search
+    from orchestrator.decode.hypotheses import write_choice
     from orchestrator.decode.sweep import middle_of_grid
     from orchestrator.experiment.model_file import read_model, weights_of, write_model
+    from orchestrator.scoring.alignment import measure_of
 
     if not (plan := read_record_or_empty(run_plan.RunPlan.path(kept), run_plan.FORMAT_VERSION)):
         return
@@ -156,8 +157,9 @@ def _complete(kept: Experiment, experiment: Experiment) -> None:
                     kept.final, weights_of(model), {**model.fields, "features": features}, durable=True
                 )
     if options.decodes and kept.graph.exists() and not kept.choice.exists():
-        choice = {**asdict(middle_of_grid(options)), "search": asdict(Search.of(options))}
-        write_record(kept.choice, hypotheses.FORMAT_VERSION, choice)
+        text = experiment.data(DEV) / "text"
+        measure = measure_of(read_table(text, str.split)) if text.exists() else "WER"
+        write_choice(kept, options, middle_of_grid(options), measure)
     if options.ali and kept.final.exists() and not kept.kaldi_model.exists():
         _complete_for_kaldi(kept, experiment, options)
 
