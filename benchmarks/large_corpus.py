@@ -38,7 +38,7 @@ from orchestrator.stages.step import Context, Outline
 from orchestrator.stages.train import LAST_BLOCK, train_block
 from orchestrator.staleness.run import Run
 from orchestrator.train.plan import plan_training
-from orchestrator.units.alphabet import Spelling
+from orchestrator.units import Spelling
 from tests.workflow.in_process import OwnPool
 
 ROOT = Path(__file__).resolve().parent.parent

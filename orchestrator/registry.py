@@ -3,17 +3,19 @@
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import EntryPoints, distributions
 from typing import TYPE_CHECKING, TypeVar
 
 from orchestrator.errors import KorchError
 
 if TYPE_CHECKING:
+    from orchestrator.features.config import FrontEnd
     from orchestrator.networks import NetworkSpec
     from orchestrator.objectives import Objective
     from orchestrator.optimizers import OptimizerSpec
     from orchestrator.options import Part
+    from orchestrator.units import Units
 
 _Part = TypeVar("_Part", bound="Part", covariant=True)
 
@@ -31,14 +33,15 @@ class Registry(Mapping[str, _Part]):
         self._own = {name: f"orchestrator.{place}" for name, place in own.items()}
         self._parts: dict[str, _Part] = {}
 
+    @cached_property
     def _places(self) -> dict[str, str]:
         added = _entry_points().select(group=f"korch.{self.option}")
         return self._own | {each.name: each.value for each in added if each.name not in self._own}
 
     def __getitem__(self, name: str) -> _Part:
-        name = self._entry(name)
+        name = self.entry(name)
         if name not in self._parts:
-            if not (place := self._places().get(name)):
+            if not (place := self._places.get(name)):
                 raise KorchError(f"there is no {self.option}={name}. Install the package that adds it.")
             try:
                 self._parts[name] = pkgutil.resolve_name(place)()
@@ -48,15 +51,18 @@ class Registry(Mapping[str, _Part]):
         return self._parts[name]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and (self._entry(name) in self._own or name in self._places())
+        return isinstance(name, str) and self.entry(name) in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places())
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._places())
+        return len(self._places)
 
-    def _entry(self, name: str) -> str:
+    def entry(self, name: str) -> str:
+        """An entry such as `hub:NAME` serves all names that begin so."""
+        if (prefixed := f"{name.partition(':')[0]}:NAME") in self._places and ":" in name:
+            return prefixed
         return USER_MODULE if USER_MODULE in self._own and re.search(r"[:.](?!py$)\w+$", name) else name
 
 
@@ -89,4 +95,10 @@ OPTIMIZERS: "Registry[OptimizerSpec]" = Registry(
         "sgd": "optimizers:SgdSpec",
     },
 )
-REGISTRIES: "tuple[Registry[Part], ...]" = OBJECTIVES, NETWORKS, OPTIMIZERS
+UNITS: "Registry[Units]" = Registry(
+    "units", {"characters": "units.alphabet:Characters", "phones": "units.lexicon:Phones"}
+)
+FRONT_ENDS: "Registry[FrontEnd]" = Registry(
+    "feature_type", {"fbank": "features.config:Fbank", "mfcc": "features.config:Mfcc"}
+)
+REGISTRIES: "tuple[Registry[Part], ...]" = OBJECTIVES, NETWORKS, OPTIMIZERS, UNITS, FRONT_ENDS

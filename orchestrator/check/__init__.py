@@ -22,12 +22,12 @@ from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import MOST_LEFT_OUT
-from orchestrator.egs.labels import ChainSpeller, Speller
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import speed_prefix
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
+from orchestrator.registry import OBJECTIVES
 from orchestrator.units.guesses import Words
 
 
@@ -83,8 +83,7 @@ def check_inputs(
             if not spelling.guesses:
                 left_out = check_spelling(name, utterances, listed.vocabularies[name], lexicon, problems)
             if name in (TRAIN, DEV):
-                chain = options.objective == "lfmmi"
-                speller = ChainSpeller(lexicon, lexicon.pronunciations) if chain else Speller(lexicon)
+                speller = OBJECTIVES[options.objective].speller(lexicon)
                 subsampling = options.frame_subsampling_factor
                 left_out |= check_lengths(name, utterances, seconds, speller, config, subsampling, problems)
         if left_out and name in (TRAIN, DEV):
@@ -140,6 +139,10 @@ def _check_pairing(options: Options, inputs: Inputs, problems: Problems) -> None
     for name, utterances in inputs.sets.items():
         check_shared_audio(utterances, problems)
         # Alignments train without words, and a test set of pure noise counts false alarms.
-        needs_words = not options.ali if name == TRAIN else name == DEV or inputs.vocabularies[name]
+        needs_words = (
+            OBJECTIVES[options.objective].has_words
+            if name == TRAIN
+            else name == DEV or inputs.vocabularies[name]
+        )
         if needs_words:
             check_mostly_empty(name, utterances, problems)

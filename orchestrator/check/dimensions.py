@@ -14,7 +14,6 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN
-from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig, Kind
 from orchestrator.features.extract import matrix_shape, read_matrix
 from orchestrator.features.kinds import (
@@ -143,7 +142,7 @@ def _find_other_kind(
 
 
 def _compute(config: FeatureConfig, utterances: _Set, seed: str = "") -> list[Matrix]:
-    reader, computer = AudioReader(int(config["channel"])), FeatureComputer(config)
+    reader, computer = AudioReader(int(config["channel"])), config.computer()
     return [computer.compute(reader.read(each).resampled(config.sample_rate), seed) for each in utterances]
 
 

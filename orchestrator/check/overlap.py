@@ -22,7 +22,6 @@ from orchestrator.corpus.sources import is_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import DamagedFileError, InputError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.copies import LEAST_SHARED, CopyFinder
 from orchestrator.features.extract import read_matrix
@@ -91,7 +90,7 @@ def _heard_twice(
         positions = [position for position in positions if ours[position].words in said][: most // 2]
         said = {ours[position].words for position in positions}
         theirs = [each for each in theirs if each.words in said][: most // 2]
-    reader, computer = AudioReader(int(config["channel"])), FeatureComputer(config)
+    reader, computer = AudioReader(int(config["channel"])), config.computer()
 
     def features(each: Utterance) -> Matrix:
         # Damage in the middle of a file is left to the features stage.

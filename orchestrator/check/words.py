@@ -16,9 +16,9 @@ from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import Inputs
 from orchestrator.scoring.alignment import MAX_WORDS
-from orchestrator.units.alphabet import alphabet_of
+from orchestrator.units.alphabet import CharacterOptions, alphabet_of
 from orchestrator.units.guesses import Words
-from orchestrator.units.lexicon import Lexicon
+from orchestrator.units.lexicon import Lexicon, as_listed
 
 # Each unknown word costs at least one error, so the WER cannot be lower than their share.
 _HIGH_OOV_RATE = 0.05
@@ -120,7 +120,7 @@ def check_case(inputs: Inputs, words: Words, problems: Problems) -> None:
         if len(forms := words.of_model.get(word, [])) > 1:
             doubts[word] = [f"The language model has {_listed(forms)}, and only {forms[0]!r} is used."]
     if spelling.path:
-        listed = spelling.as_listed()
+        listed = as_listed(spelling)
         for word, forms in listed.twins(trained, spelling.turkic).items():
             differ = len({frozenset(listed.pronunciations[form]) for form in forms}) > 1
             if differ and (word not in forms or spelling.case != "keep"):
@@ -148,7 +148,7 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
     """Also says what stands in the way of a model that is estimated."""
     assert inputs.spelling
     spelling, train = inputs.spelling, inputs.sets[TRAIN]
-    if not spelling.path and not options.alphabet and train:
+    if not spelling.path and not CharacterOptions.of(options).alphabet and train:
         _check_derived_alphabet(options, inputs, problems)
     is_unreadable = inputs.lm and not words.of_model
     if is_unreadable or (options.search == "greedy" and not spelling.path):
@@ -171,7 +171,7 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
     by_case = {word.casefold(): word for word in sorted(known)}
     # A derived alphabet follows the transcripts' case, and a given one does not.
     recase = "Set text_case."
-    if options.alphabet and len(lexicon.pronunciations) < len(known) / 2:
+    if CharacterOptions.of(options).alphabet and len(lexicon.pronunciations) < len(known) / 2:
         recase = "Write the language model in the alphabet's case."
     for name, utterances in inputs.sets.items():
         if utterances and (name != TRAIN or (inputs.lm and DEV not in inputs.sets)):

@@ -15,6 +15,7 @@ from orchestrator.cli.pasted import repair
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
 from orchestrator.kaldi.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
+from orchestrator.objectives.nnet2 import Nnet2Options, PnormOptions
 from orchestrator.options import default_of
 from orchestrator.recipe.resolve import ResolvedOptions, resolve_options
 from orchestrator.recipe.template import template_root
@@ -121,16 +122,18 @@ class _Translator:
         fix_nnet = self._flags.pop("fix_nnet", None)
         self._values |= self._flags
         options = self._call.options
-        if options.pnorm_input_dim == options.pnorm_output_dim:
+        if PnormOptions.of(options).pnorm_input_dim == PnormOptions.of(options).pnorm_output_dim:
             if fix_nnet == "true":
                 raise KorchError("--fix-nnet true is not supported: korch has no nnet-am-fix. Leave it out.")
             self._note("equal p-norm dimensions give ReLU layers, on which korch does not run nnet-am-fix.")
         elif fix_nnet:
             self._note("--fix-nnet has no effect: nnet-am-fix changes nothing in a p-norm network.")
-        if options.mix_up and script != "sre10":
+        if PnormOptions.of(options).mix_up and script != "sre10":
             self._note(f"--mix-up works as in {_SRE10_SCRIPT}. That of steps/nnet2 skips it.")
-        if not (script or options.cmvn == "sliding" or options.online_ivector_dir) and (
-            Path(_SRE10_SCRIPT).exists() or self._data.name == _SRE10_DATA or options.mix_up == _SRE10_MIX_UP
+        if not (script or options.cmvn == "sliding" or Nnet2Options.of(options).online_ivector_dir) and (
+            Path(_SRE10_SCRIPT).exists()
+            or self._data.name == _SRE10_DATA
+            or PnormOptions.of(options).mix_up == _SRE10_MIX_UP
         ):
             self._note(
                 "this looks like the sre10 recipe's command, but it follows steps/nnet2's script, with "

@@ -3,8 +3,10 @@
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import kaldifst
 
@@ -22,8 +24,6 @@ from orchestrator.decode.symbols import (
     write_symbols,
 )
 from orchestrator.errors import InputError, KorchError
-from orchestrator.objectives.lfmmi.topology import chain_topology, pdf_symbols
-from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.units.lexicon import Lexicon
 
 # In nats, for each place by which a word trails its most frequent homophone.
@@ -39,17 +39,25 @@ _Homophones = dict[tuple[int, ...], list[int]]
 """The labels of the words that each sequence of token labels spells, the most frequent first."""
 
 
+class Topology(NamedTuple):
+    columns: list[str]
+    """The names of the scores that the network gives."""
+    fst: Callable[[Sequence[int]], kaldifst.StdVectorFst]
+    """From those to the units, given the labels that it must pass through."""
+
+
 def build_graph(
     lexicon: Lexicon,
     lm: Path,
     directory: Path,
     word_counts: Mapping[str, int] | None = None,
-    tree: Tree | None = None,
+    topology: Topology | None = None,
     lm_forms: Mapping[str, str] | None = None,
 ) -> list[Path]:
     """Write the graph and its symbol tables. `word_counts`, of the training text, settles homophone ties.
 
-    A chain model has a `tree`. `lm_forms` says how the model writes each word, if not as the lexicon does.
+    The `topology` is CTC's by default.
+    `lm_forms` says how the model writes each word, if not as the lexicon does.
     """
     lm_forms = lm_forms or {word: word for word in ranked_words(lm)}
     vocabulary = set(lm_forms)
@@ -69,13 +77,8 @@ def build_graph(
     )
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
-    if tree:
-        graph, tokens = (
-            _compose(chain_topology(tree, disambiguators), graph),
-            token_symbols(pdf_symbols(tree)),
-        )
-    else:
-        graph = _compose(_ctc_topology(len(column_names), disambiguators), graph)
+    topology = topology or Topology(column_names, partial(_ctc_topology, len(column_names)))
+    graph, tokens = _compose(topology.fst(disambiguators), graph), token_symbols(topology.columns)
 
     write_symbols(directory / WORDS_FILE, words)
     write_symbols(directory / TOKENS_FILE, tokens)

@@ -10,7 +10,7 @@ from orchestrator.base.files import read_record, write_record
 from orchestrator.corpus.text import split_unspaced
 from orchestrator.decode.search import Span, Weights, check_scores
 from orchestrator.decode.symbols import SPELLINGS_FILE
-from orchestrator.units.alphabet import WORD_END
+from orchestrator.units import WORD_END
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
@@ -79,10 +79,11 @@ class GreedySearcher:
 
 
 def _spell(characters: list[Span], unspaced: bool) -> list[Span]:
+    # A marker or a subword is one unit of several letters.
+    spelt = (each._replace(text=letter) for each in characters for letter in each.text.replace(WORD_END, " "))
     words = []
-    for is_gap, run in groupby(characters, lambda each: each.text == WORD_END):
-        # A marker is one unit of several letters.
-        letters = [] if is_gap else [each._replace(text=letter) for each in run for letter in each.text]
+    for is_gap, run in groupby(spelt, lambda each: each.text == " "):
+        letters = [] if is_gap else list(run)
         text, start = "".join(each.text for each in letters), 0
         for word in split_unspaced(text) if unspaced else text.split():
             words.append(Span(word, letters[start].first, letters[start + len(word) - 1].end))

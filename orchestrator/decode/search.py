@@ -13,8 +13,7 @@ import numpy as np
 
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, phone_of, read_symbols
 from orchestrator.errors import DamagedFileError, KorchError
-from orchestrator.objectives.lfmmi.tree import SILENCE_NAME
-from orchestrator.units.alphabet import WORD_END
+from orchestrator.units import SILENCE_NAME, WORD_END
 
 # Kaldi's default: so many states are kept even outside the beam.
 _MIN_ACTIVE = 20

@@ -8,6 +8,7 @@ from orchestrator.decode.greedy import GreedySearcher
 from orchestrator.decode.hmm import HmmSearcher
 from orchestrator.decode.search import Searcher
 from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 
 AnySearcher = Searcher | GreedySearcher
 
@@ -22,7 +23,7 @@ class Search:
 
     @classmethod
     def of(cls, options: Options) -> Self:
-        return cls("hmm" if options.graph else options.search, options.beam, options.max_active)
+        return cls(OBJECTIVES[options.objective].search(options), options.beam, options.max_active)
 
     def open(self, graph_directory: Path) -> AnySearcher:
         if self.kind == "greedy":

@@ -10,10 +10,9 @@ from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
-from orchestrator.objectives.lfmmi import ChainOptions
-from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.options import Options
-from orchestrator.units.alphabet import Spelling
+from orchestrator.registry import OBJECTIVES
+from orchestrator.units import Spelling
 
 
 def prepare_search(
@@ -34,10 +33,10 @@ def prepare_search(
     written = list(KeptWords(directory).write(lexicon, lm))
     if options.search == "greedy":
         return written + write_spellings(lexicon, directory, counts)
-    tree = Tree.estimate(lexicon, text, ChainOptions.of(options)) if options.objective == "lfmmi" else None
+    topology = OBJECTIVES[options.objective].topology(lexicon, text, options)
     if lm:
         return written + build_graph(
-            lexicon, lm, directory, counts, tree, {word: forms[0] for word, forms in of_model.items()}
+            lexicon, lm, directory, counts, topology, {word: forms[0] for word, forms in of_model.items()}
         )
     known = {forms[0]: word for word, forms in of_model.items() if word in lexicon.pronunciations}
     known |= {SENTENCE_START: SENTENCE_START, SENTENCE_END: SENTENCE_END}
@@ -49,4 +48,4 @@ def prepare_search(
     lm = estimate_arpa(
         text, lexicon.pronunciations, options.estimated_order, directory / ESTIMATED_LM_FILE, theirs
     )
-    return [*written, lm, *build_graph(lexicon, lm, directory, counts, tree)]
+    return [*written, lm, *build_graph(lexicon, lm, directory, counts, topology)]

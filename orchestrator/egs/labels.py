@@ -1,6 +1,6 @@
 """A transcript's labels, and whether its audio has room for them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -32,16 +32,3 @@ class Speller:
         needed = max(1, len(labels) + int(np.count_nonzero(labels[1:] == labels[:-1])))
         want = f"its {len(labels)} units need {needed}, with a blank between equal ones"
         return want if outputs < needed else None
-
-
-class ChainSpeller(Speller):
-    """For LF-MMI, whose labels are places in the `vocabulary`."""
-
-    def __init__(self, lexicon: Lexicon, vocabulary: Collection[str]) -> None:
-        self._type = np.min_scalar_type(len(vocabulary))
-        self._encoded = {word: np.array(label, self._type).tobytes() for label, word in enumerate(vocabulary)}
-        self._fewest_units = np.array([min(map(len, lexicon.pronunciations[word])) for word in vocabulary])
-
-    def want(self, labels: Array, outputs: int) -> str | None:
-        needed = max(1, int(self._fewest_units[labels].sum()))
-        return f"its shortest pronunciation needs {needed}" if outputs < needed else None

@@ -15,7 +15,7 @@ from orchestrator.decode.sweep import middle_of_grid
 from orchestrator.egs.pieces import evenly_spaced
 from orchestrator.evaluation.background import EvaluateTask
 from orchestrator.evaluation.budget import OBJECTIVE, WER
-from orchestrator.features.store import FeatureSet
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane
 from orchestrator.scoring.alignment import format_wer, score
 from orchestrator.slots.worker import JobContext
@@ -29,7 +29,7 @@ _NARROW_MAX_ACTIVE = 1000
 def evaluate(lane: Lane, task: EvaluateTask, context: JobContext) -> dict[str, Any]:
     start, options = time.time(), task.options
     grant, sample = task.grant, dict(task.sample)
-    sample["of"] = len(FeatureSet(task.features, "none"))
+    sample["of"] = OBJECTIVES[options.objective].criterion.dev_size(task)
     most = min(sample["of"], options.wer_utterances)
     found: dict[str, Any] = {"wer": None, "errors": None}
 

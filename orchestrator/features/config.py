@@ -1,26 +1,39 @@
-"""Feature options, from files such as Kaldi's `conf/mfcc.conf`. Only the standard library is imported."""
+"""Feature options, from files such as Kaldi's `conf/mfcc.conf`. And the front ends that have them."""
 
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Protocol
 
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError
+from orchestrator.options import Part
+from orchestrator.registry import FRONT_ENDS
 
-Kind = Literal["fbank", "mfcc"]
+if TYPE_CHECKING:
+    from orchestrator.features.compute import Floats
+
+Kind = str
+"""A name in `FRONT_ENDS`."""
+Conflict = tuple[list[str], str]
+"""Options that do not fit together, likeliest culprit first, and what is wrong."""
 Setting = bool | int | float | str
 
-_COMMON_DEFAULTS: dict[str, Setting] = {
-    "blackman-coeff": 0.42,
+_FRAMING: dict[str, Setting] = {
     "channel": -1,
-    "dither": 1.0,
-    "energy-floor": 0.0,
     "frame-length": 25.0,
     "frame-shift": 10.0,
+    "sample-frequency": 16000.0,
+    "snip-edges": True,
+}
+_COMMON_DEFAULTS: dict[str, Setting] = {
+    **_FRAMING,
+    "blackman-coeff": 0.42,
+    "dither": 1.0,
+    "energy-floor": 0.0,
     "high-freq": 0.0,
     "htk-compat": False,
     "low-freq": 20.0,
@@ -29,8 +42,6 @@ _COMMON_DEFAULTS: dict[str, Setting] = {
     "raw-energy": True,
     "remove-dc-offset": True,
     "round-to-power-of-two": True,
-    "sample-frequency": 16000.0,
-    "snip-edges": True,
     "window-type": "povey",
 }
 DEFAULTS: dict[Kind, dict[str, Setting]] = {
@@ -96,17 +107,18 @@ class FeatureConfig:
     """Only what differs from Kaldi's defaults, so two files that mean the same compare equal."""
 
     def __getitem__(self, name: str) -> Setting:
-        return self.settings.get(name, DEFAULTS[self.kind][name])
+        return self.settings.get(name, FRONT_ENDS[self.kind].settings[name])
+
+    def computer(self) -> "Computer":
+        return FRONT_ENDS[self.kind].computer(self)
 
     @property
     def logarithmic(self) -> bool:
-        return self.kind == "mfcc" or bool(self["use-log-fbank"])
+        return FRONT_ENDS[self.kind].is_logarithmic(self)
 
     @property
     def dim(self) -> int:
-        if self.kind == "mfcc":
-            return int(self["num-ceps"])
-        return int(self["num-mel-bins"]) + bool(self["use-energy"])
+        return FRONT_ENDS[self.kind].dim(self)
 
     @property
     def sample_rate(self) -> float:
@@ -115,6 +127,66 @@ class FeatureConfig:
     @property
     def frame_shift_seconds(self) -> float:
         return float(self["frame-shift"]) / 1000
+
+
+class Computer(Protocol):
+    def compute(self, samples: "Floats", dither_seed: str, /) -> "Floats":
+        """[frames, dim] from samples at the configured rate, on the 16-bit scale."""
+
+
+class FrontEnd(Part):
+    """Its `defaults` hold wherever it is chosen, and those that it `suggests` only for a new run on audio."""
+
+    settings: Mapping[str, Setting] = _FRAMING
+    """The options of its config, at their defaults. These say how many frames some audio has."""
+    suggests: Mapping[str, object] = {}
+    has_conf = False
+    """Whether `conf/` has a config of its name."""
+
+    def dim(self, config: FeatureConfig) -> int:
+        raise NotImplementedError
+
+    def computer(self, config: FeatureConfig) -> Computer:
+        raise NotImplementedError
+
+    def is_logarithmic(self, config: FeatureConfig) -> bool:
+        """Such features are stored in a byte each, and others as they are."""
+        return False
+
+    def conflict(self, config: FeatureConfig) -> Conflict | None:
+        return None
+
+
+class _Mel(FrontEnd):
+    has_conf = True
+
+    def computer(self, config: FeatureConfig) -> Computer:
+        from orchestrator.features.compute import FeatureComputer
+
+        return FeatureComputer(config)
+
+    def conflict(self, config: FeatureConfig) -> Conflict | None:
+        return _find_conflict(config)
+
+
+class Fbank(_Mel):
+    settings, suggests = DEFAULTS["fbank"], {"conv_channels": 32}
+
+    def dim(self, config: FeatureConfig) -> int:
+        return int(config["num-mel-bins"]) + bool(config["use-energy"])
+
+    def is_logarithmic(self, config: FeatureConfig) -> bool:
+        return bool(config["use-log-fbank"])
+
+
+class Mfcc(_Mel):
+    settings = DEFAULTS["mfcc"]
+
+    def dim(self, config: FeatureConfig) -> int:
+        return int(config["num-ceps"])
+
+    def is_logarithmic(self, config: FeatureConfig) -> bool:
+        return True
 
 
 def kind_of_config(path: Path) -> Kind:
@@ -137,25 +209,30 @@ def kind_of_config(path: Path) -> Kind:
     return "fbank"
 
 
-def read_feature_config(kind: Kind, path: Path, rate: Callable[[], float] | None = None) -> FeatureConfig:
+def read_feature_config(
+    kind: Kind, path: Path | None, rate: Callable[[], float] | None = None
+) -> FeatureConfig:
     """If the file states no sample rate, that of `rate` is taken where the other options allow it."""
+    front_end, source = FRONT_ENDS[kind], path or kind
     values: dict[str, Setting] = {}
     line_numbers: dict[str, int] = {}
-    for number, name, text in _read_options(path):
+    for number, name, text in _read_options(path) if path else ():
         try:
             values[name], line_numbers[name] = _parse_option(kind, name, text), number
         except ValueError as error:
-            raise InputError(path, number, str(error)) from None
+            raise InputError(source, number, str(error)) from None
     if rate and "sample-frequency" not in values:
         suited = values | {"sample-frequency": rate()}
-        values = values if _find_conflict(FeatureConfig(kind, suited)) else suited
-    defaults = DEFAULTS[kind]
+        values = values if front_end.conflict(FeatureConfig(kind, suited)) else suited
+    defaults = front_end.settings
     config = FeatureConfig(
         kind, {name: value for name, value in sorted(values.items()) if defaults.get(name, value) != value}
     )
-    if conflict := _find_conflict(config):
+    if conflict := front_end.conflict(config):
         names, problem = conflict
-        raise InputError(path, next((line_numbers[name] for name in names if name in values), None), problem)
+        raise InputError(
+            source, next((line_numbers[name] for name in names if name in values), None), problem
+        )
     return config
 
 
@@ -173,7 +250,7 @@ def _read_options(path: Path) -> Iterator[tuple[int, str, str]]:
 
 
 def _parse_option(kind: Kind, name: str, text: str) -> Setting:
-    known = DEFAULTS[kind] | _WITHOUT_EFFECT | _UNSUPPORTED
+    known = {**FRONT_ENDS[kind].settings, **_WITHOUT_EFFECT, **_UNSUPPORTED}
     if name not in known:
         for other, defaults in DEFAULTS.items():
             if name in defaults:
@@ -209,8 +286,8 @@ def _parse_value(name: str, text: str, default: Setting) -> Setting:
     return int(number) if whole else number
 
 
-def _find_conflict(config: FeatureConfig) -> tuple[list[str], str] | None:
-    """Options that do not fit together, likeliest culprit first. The C++ library would abort on them."""
+def _find_conflict(config: FeatureConfig) -> Conflict | None:
+    """The C++ library would abort on it."""
     bins = int(config["num-mel-bins"])
     if config.kind == "mfcc" and config.dim > bins:
         problem = f"--num-ceps ({config.dim}) exceeds --num-mel-bins ({bins}). Lower it, or add bins."

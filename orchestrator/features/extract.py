@@ -14,7 +14,7 @@ from orchestrator.corpus.sources import PipeError, is_pipe, run_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import InputError
 from orchestrator.features import layout
-from orchestrator.features.compute import FeatureComputer, Floats
+from orchestrator.features.compute import Floats
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.index import ENTRY, ShardIndex
 from orchestrator.kaldi.location import MatrixLocation
@@ -94,7 +94,7 @@ def _store(
         return _Stored(utterance, prefix, MatrixLocation(name, offset), encoded, decode_matrix(encoded))
 
     reader = AudioReader(int(config["channel"]))
-    computer = FeatureComputer(config)
+    computer = config.computer()
     # The segments of a recording go together and in order, so that it is piped or decoded once.
     for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.segment or (), each.id)):
         if utterance.features:

@@ -10,7 +10,6 @@ import numpy as np
 from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import Audio
 from orchestrator.features.cmvn import Cmvn, Moments, subtract_sliding_mean
-from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import encode_features
 from orchestrator.inference.speech import Phrase, find_speech
@@ -69,7 +68,7 @@ class SpeechFeatures:
             yield piece
 
     def _hear(self, recording: Recording) -> Iterator[_Heard]:
-        config, computer = self._config, FeatureComputer(self._config)
+        config, computer = self._config, self._config.computer()
         for start, audio, phrases in find_speech(recording.blocks()):
             seed = f"{recording.name} {start}" if start else recording.name
             if not len(features := computer.compute(audio.resampled(config.sample_rate), seed)):

@@ -27,13 +27,14 @@ from orchestrator.options.section import (
     Stage,
     UserPath,
     as_text,
+    defaults_of_parts,
     fields_of_parts,
     option,
     owners_of,
     parts_for,
     unused_by,
 )
-from orchestrator.registry import NETWORKS, OBJECTIVES, OPTIMIZERS, REGISTRIES
+from orchestrator.registry import FRONT_ENDS, NETWORKS, OBJECTIVES, OPTIMIZERS, REGISTRIES, UNITS
 
 
 def _as_joined(value: Any) -> Any:
@@ -55,7 +56,7 @@ def _not_true(value: Any) -> Any:
 
 def one_of(names: Mapping[str, object]) -> BeforeValidator:
     def check(value: Any) -> Any:
-        if value not in names:
+        if value is not None and value not in names:
             *others, last = map(repr, names)
             raise ValueError(f"{', '.join(others)} or {last}")
         return value
@@ -69,23 +70,14 @@ _Parts = Annotated[UserPath | None, BeforeValidator(_as_joined)]
 class SpeechOptions(Section):
     """For the objectives that train on transcripts, and decode with a graph of korch's."""
 
-    lexicon: UserPath | None = option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
-    stress_marks: Literal["keep", "remove"] = option(
-        "keep", "input", "What becomes of the 0, 1 or 2 that ends a vowel of the lexicon, as in CMU's `AH0`."
-    )
-    unknown_words: Literal["guess", "leave_out"] = option(
-        "guess",
-        "input",
-        "Whether a word that the lexicon lacks is [guessed](decoding.md#words-that-the-lexicon-lacks).",
+    units: Annotated[str | None, one_of(UNITS)] = option(
+        None, "input", "`phones` or `characters`. Unset: phones if there is a lexicon, and no `alphabet`."
     )
     case_sensitive: bool = option(
         False, "input", "Whether the lexicon and the LM must have the transcripts' [case](decoding.md#case)."
     )
     tokenization: Literal["auto", "literal"] = option(
         "auto", "input", "`literal` [takes the text as it stands](decoding.md#characters-as-units)."
-    )
-    alphabet: UserPath | None = option(
-        None, "input", "Characters to use as units. With no lexicon either, those of the training text."
     )
     lm: UserPath | None = option(None, "input", "An ARPA language model.")
     lm_order: int | None = option(
@@ -98,7 +90,7 @@ class SpeechOptions(Section):
     init_vocabulary: bool = option(
         True, "input", "Whether `init_model`'s units, lexicon and LM [carry over](models.md#fine-tuning)."
     )
-    feature_type: Literal["fbank", "mfcc"] | None = option(
+    feature_type: Annotated[str | None, one_of(FRONT_ENDS)] = option(
         None, "features", "The kind of features; by default that of `feature_config`, or else `fbank`."
     )
     speeds: CommaList[Annotated[float, Field(ge=0.5, le=2)]] = option(
@@ -236,26 +228,34 @@ class Options(StepOptions, SpeechOptions):
         return self.speeds if name == TRAIN else [1.0]
 
     def unused(self) -> set[str]:
-        return unused_by(**self._choices())
+        return unused_by(**self.choices())
 
-    def _choices(self) -> dict[str, Any]:
+    def default_values(self) -> dict[str, Any]:
+        """With this choice of parts."""
+        declared = {name: field.default for name, field in option_fields(self.objective).items()}
+        return declared | defaults_of_parts(self.choices())
+
+    def choices(self) -> dict[str, Any]:
         return {registry.option: getattr(self, registry.option) for registry in REGISTRIES}
 
     @model_validator(mode="before")
     @classmethod
     def _read_all(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         objective = values["objective"] if values.get("objective") in OBJECTIVES else OBJECTIVES.default
-        return vars(_schema(objective)(**{**OBJECTIVES[objective].defaults, **values}))
+        return vars(_schema(objective)(**{**defaults_of_parts(values), **values}))
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         parts = {
-            kind: part for kind, name, part in parts_for(**self._choices()) if name == getattr(self, kind)
+            kind: part for kind, name, part in parts_for(**self.choices()) if name == getattr(self, kind)
         }
+        defaults = self.default_values()
         for name in sorted(self.unused()):
-            if getattr(self, name) != (default := default_of(name, self.objective)):
+            if getattr(self, name) != (default := defaults[name]):
                 self._refuse_unused(name, default, parts)
-        for kind, choice in self._choices().items():
+        for kind, choice in self.choices().items():
+            if choice is None:
+                continue
             if kind not in parts:
                 names = [name for other, name, _ in parts_for(self.objective) if other == kind]
                 names.sort(key=lambda name: name != default_of(kind, self.objective))

@@ -64,7 +64,7 @@ class Part:
     sections: tuple[type[Section], ...] = ()
     """Their options are an error in a run where no part has them."""
     defaults: Mapping[str, Any] = {}
-    """An objective's, where they are not those of the options' declarations."""
+    """Those that it changes when it is chosen. It may so choose a part of a later registry."""
 
     def check(self, options: "Options") -> None:
         """Raises KorchError if the options do not fit together."""
@@ -103,3 +103,13 @@ def unused_by(objective: str, model: object = None, **chosen: object) -> set[str
 def owners_of(name: str, objective: str) -> list[tuple[str, str]]:
     """The parts that go with this objective and have the option, each as an option and its value."""
     return [(kind, choice) for kind, choice, part in parts_for(objective) if name in part.fields()]
+
+
+def defaults_of_parts(values: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for registry in REGISTRIES:
+        if (
+            choice := values.get(registry.option) or found.get(registry.option, registry.default)
+        ) in registry:
+            found |= registry[choice].defaults
+    return found

@@ -9,13 +9,13 @@ from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig
-from orchestrator.kaldi.cmvn_opts import cmvn_of_model
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.options import Options, names_in, show, unused_by
+from orchestrator.registry import OBJECTIVES
 
 EXPORTED_NETWORK = "model.safetensors"
 
-_NNET2 = "init_model={}: nnet2 training goes on from a final.mdl. Give that file, with objective=ce."
+KALDIS = "init_model={}: Kaldi's training goes on from a final.mdl. Give that file, with objective={}."
 _FOREIGN = "init_model={} is not one of korch's models. Give an experiment, an export or a checkpoint"
 
 
@@ -44,36 +44,24 @@ def carried_lm(options: Options, given: Path | None) -> KeptWords | None:
     """The first model's words, if its language model is joined with that of the training text."""
     if not (options.init_model and options.init_vocabulary):
         return None
-    if given or options.ali or options.lm_order or options.search == "greedy":
+    if given or not OBJECTIVES[options.objective].has_words or options.lm_order or options.search == "greedy":
         return None
     return first if (first := words_of_model(options.init_model)).lm else None
 
 
 def read_init_model(path: Path, chosen: Mapping[str, Any]) -> "InitModel | None":
-    """None where nnet2 training is `chosen`, which reads Kaldi's file itself."""
-    if chosen.get("objective") == "ce":
-        if path.is_dir() or path.suffix == ".safetensors":
-            raise KorchError(_NNET2.format(path))
+    """None where the `chosen` objective has a format of its own, and reads the file itself."""
+    if (objective := chosen.get("objective", "")) in OBJECTIVES and not OBJECTIVES[objective].has_words:
         return None
     source = InitModel.read(path)
-    if source.description["objective"] == "ce":
-        raise KorchError(_NNET2.format(path))
+    if not OBJECTIVES[source.description["objective"]].has_words:
+        raise KorchError(KALDIS.format(path, source.description["objective"]))
     if is_user_module(model := source.description["model"]) and "model" not in chosen:
         raise KorchError(
             f"init_model={path} is made of the Python class {model}, which korch imports only if asked. "
             f"If you trust that code, add model={model}."
         )
     return source
-
-
-def handed_down_by_kaldi(
-    path: Path, experiment: Experiment, facts: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The normalisation of an nnet2 model; or that which the experiment has been training with since."""
-    theirs = cmvn_of_model(path)
-    if facts and facts["objective"] == "ce" and facts["num_epochs"] and experiment.models.exists():
-        return {name: facts[name] for name in theirs}
-    return theirs
 
 
 @dataclass(frozen=True)
@@ -120,7 +108,8 @@ class InitModel:
                 f"init_model={self.path} has {' '.join(differing)}, and its weights fit nothing else. "
                 "Set the same, or leave those options out of the command and the recipe."
             )
-        if not options.num_epochs and not self.description["objective"] == options.objective == "ctc":
+        objectives = OBJECTIVES[self.description["objective"]], OBJECTIVES[options.objective]
+        if not options.num_epochs and not all(each.output_names(self.description) for each in objectives):
             raise KorchError(
                 "the outputs of an LF-MMI run start afresh, and need training. Raise num_epochs."
             )

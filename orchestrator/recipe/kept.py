@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.experiment.migrate import DEFAULTS
-from orchestrator.options import Options, default_of, names_in, option_fields
+from orchestrator.options import Options, names_in, option_fields
 
 Values = Mapping[str, Any]
 
@@ -27,7 +27,7 @@ def kept_names() -> list[str]:
 
 def todays_defaults(options: Options) -> Defaults:
     names = [name for name in kept_names() if name not in options.unused()]
-    return Defaults({name: default_of(name, options.objective) for name in names})
+    return Defaults({name: value for name, value in options.default_values().items() if name in names})
 
 
 def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:

@@ -15,7 +15,7 @@ from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.text import TextForm, compose, is_marker, recase, vocabulary_of
+from orchestrator.corpus.text import TextForm, vocabulary_of
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
@@ -24,18 +24,11 @@ from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
 from orchestrator.options import Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config
-from orchestrator.recipe.init_model import (
-    InitModel,
-    carried_lm,
-    handed_down_by_kaldi,
-    read_init_model,
-    words_of_model,
-)
+from orchestrator.recipe.init_model import InitModel, carried_lm, read_init_model, words_of_model
 from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_defaults
 from orchestrator.recipe.template import find
-from orchestrator.registry import OBJECTIVES
-from orchestrator.units.alphabet import MAX_CHARACTERS, WORD_END, Spelling, alphabet_of, read_alphabet
-from orchestrator.units.lexicon import read_lexicon
+from orchestrator.registry import FRONT_ENDS, OBJECTIVES, REGISTRIES, UNITS
+from orchestrator.units import WORD_END, Spelling, TrainingText, choose_units, implied_units
 
 DEFAULT_RECIPE = "digits"
 DOWNLOADS = Path("downloads")
@@ -108,21 +101,24 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     if start:
         given = {**start.handed_down({**own, **given}), **given}
     elif located.init_model:
-        theirs = handed_down_by_kaldi(located.init_model, Experiment(located.exp), facts)
+        theirs = OBJECTIVES[{**own, **given}["objective"]].handed_down(
+            located.init_model, Experiment(located.exp)
+        )
         given = {name: value for name, value in theirs.items() if name not in own} | dict(given)
     kept = recall(facts, {**own, **given}) if facts else None
     own = _for_chosen_parts(own, given)
-    options = check_options({**(kept.options if kept else {}), **own, **given}, files)
+    inherited = _for_chosen_parts(kept.options, {**own, **given}) if kept else {}
+    options = check_options({**inherited, **own, **given}, files)
     defaults = kept or todays_defaults(options)
     if options.egs_dir and not kept:
         defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
         options = check_options({**defaults.options, **own, **given}, files)
     if start:
         start.check_options(options)
-    neutral = {name: default_of(name, options.objective) for name in options.unused()}
-    if "feature_type" not in neutral and not {**own, **given}.get("feature_type"):
-        neutral["feature_type"] = _unchosen_feature_type(options.feature_type, options.feature_config)
-    resolved = ResolvedOptions.model_construct(**dict(options) | neutral)
+    if "feature_type" not in options.unused() and not {**own, **given}.get("feature_type"):
+        kind = _unchosen_feature_type(options.feature_type, options.feature_config)
+        options = options.model_copy(update={"feature_type": kind})
+    resolved = ResolvedOptions.model_construct(**dict(options))
     resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
     resolved._starts_from = start
     return resolved
@@ -130,7 +126,7 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
 
 def _unchosen_feature_type(kept: Kind | None, config: Path | None) -> Kind:
     if not kept:
-        return kind_of_config(config) if config else "fbank"
+        return kind_of_config(config) if config else FRONT_ENDS.default
     with suppress(InputError):
         if config and (own := kind_of_config(config)) != kept:
             warn(f"the experiment keeps feature_type={kept}, though {config} is for feature_type={own}.")
@@ -138,12 +134,12 @@ def _unchosen_feature_type(kept: Kind | None, config: Path | None) -> Kind:
 
 
 def _for_chosen_parts(own: Mapping[str, Any], given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A recipe's options, less those of an objective or a network that the user has replaced."""
-    chosen = {**own, **given}
-    objective = str(chosen.get("objective", OBJECTIVES.default))
-    if given.keys().isdisjoint({"objective", "model"}) or objective not in OBJECTIVES:
+    """A recipe's or an experiment's options, less those of a part that the user has replaced."""
+    chosen, kinds = {"objective": OBJECTIVES.default, **own, **given}, [each.option for each in REGISTRIES]
+    if given.keys().isdisjoint(kinds) or chosen["objective"] not in OBJECTIVES:
         return own
-    unused = unused_by(objective, chosen.get("model", default_of("model", objective)))
+    chosen = {"model": default_of("model", chosen["objective"]), **chosen}
+    unused = unused_by(**{kind: chosen[kind] for kind in kinds if kind in chosen})
     return {name: value for name, value in own.items() if name not in unused}
 
 
@@ -160,10 +156,6 @@ def _refuse_other_corpus(experiment: Experiment) -> None:
             )
 
 
-def feature_config_path(options: Options) -> Path:
-    return options.feature_config or find(Path("conf", f"{options.feature_type or 'fbank'}.conf"))
-
-
 def feature_config_for(
     options: ResolvedOptions, train: list[Utterance], *, opens_audio: bool = True
 ) -> FeatureConfig:
@@ -178,7 +170,11 @@ def feature_config_for(
 
         return suitable_rate(train if opens_audio else [])
 
-    config = read_feature_config(options.feature_type or "fbank", feature_config_path(options), rate)
+    kind = options.feature_type or FRONT_ENDS.default
+    path = options.feature_config or (
+        find(Path("conf", f"{kind}.conf")) if FRONT_ENDS[kind].has_conf else None
+    )
+    config = read_feature_config(kind, path, rate)
     if start and train and not train[0].features:
         start.check_features(config)
     return config
@@ -192,7 +188,10 @@ def needs_download(options: Options) -> bool:
 @without_cycles()
 def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
     """Given `problems`, what is free of errors."""
-    _check_needs(options)
+    objective = OBJECTIVES[options.objective]
+    objective.check_needs(options)
+    if not objective.has_corpus:
+        return Inputs({TRAIN: [], DEV: []}, None, None, {TRAIN: set(), DEV: set()})
     named = _name_tests(options.test)
     with collecting(problems) as problems:
         corpus = Corpus(train=[])
@@ -218,11 +217,13 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
             sets = parts | {name: sets[name] for name in tests}
             vocabularies = vocabularies | {name: vocabulary_of(part) for name, part in parts.items()}
         spelling = None
-        if not options.ali:
+        if objective.has_words:
             with problems.noting():
                 held_out = vocabularies[DEV] if holds_out else set()
-                spelling = _spelling(options, corpus, form, sets[TRAIN], vocabularies[TRAIN], held_out)
-    estimated = options.ali or options.lm_order or options.search == "greedy"
+                spelling = _spelling(
+                    options, form, TrainingText(corpus, sets[TRAIN], vocabularies[TRAIN], held_out)
+                )
+    estimated = not objective.has_words or options.lm_order or options.search == "greedy"
     lm = None if estimated else options.lm or corpus.lm
     inputs = Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
     listed = dataclasses.replace(inputs, sets=whole[0], vocabularies=whole[1])
@@ -233,87 +234,37 @@ def _text_form(options: Options, corpus: Corpus, train: list[Utterance]) -> Text
     sentences = [each.words for each in sample_of(train, 1000)]
     form = TextForm.of(sentences, options.text_case, options.punctuation)
     whole = dataclasses.replace(form, unspaced=False)
-    if not form.unspaced or options.ali or options.tokenization == "literal":
+    if not (form.unspaced and OBJECTIVES[options.objective].has_words) or options.tokenization == "literal":
         return whole
-    if not options.alphabet and (lexicon := options.lexicon or corpus.lexicon):
-        # Isolated words look like short sentences, but the lexicon has them.
-        words = [word for each in sentences for word in whole.words(" ".join(each))]
-        with suppress(InputError):
-            if 2 * sum(map(read_lexicon(lexicon).pronunciations.__contains__, words)) > len(words):
-                return whole
+    # Isolated words look like short sentences, but a lexicon has them.
+    words = [word for each in sentences for word in whole.words(" ".join(each))]
+    with suppress(InputError):
+        listed = UNITS[choose_units(options, corpus)].listed_words(options, corpus)
+        if 2 * sum(map(listed.__contains__, words)) > len(words):
+            return whole
     return form
 
 
-def _spelling(
-    options: Options,
-    corpus: Corpus,
-    form: TextForm,
-    train: list[Utterance],
-    words: set[str],
-    held_out: set[str],
-) -> Spelling | None:
-    """`words` are those that are trained on."""
-    is_literal = options.tokenization == "literal"
-    case = None if options.case_sensitive else case_of(words)
-    lexicon, entries, characters = options.lexicon or corpus.lexicon, None, []
-    if options.init_model and options.init_vocabulary and not (lexicon or options.alphabet):
+def _spelling(options: Options, form: TextForm, text: TrainingText) -> Spelling | None:
+    case, entries = None if options.case_sensitive else case_of(text.words), None
+    if options.init_model and options.init_vocabulary:
         start = options.starts_from if isinstance(options, ResolvedOptions) else None
-        units = (start or InitModel.read(options.init_model)).description.get("units", ())
-        if WORD_END in units:
-            characters = [recase(unit, case or "keep", form.turkic) for unit in units if len(unit) == 1]
-            characters += [unit for unit in units if len(unit) > 1 and unit != WORD_END]
-        else:
+        text = text._replace(
+            inherited=(start or InitModel.read(options.init_model)).description.get("units", ())
+        )
+        if WORD_END not in text.inherited and not implied_units(options, text.corpus):
             first = words_of_model(options.init_model)
-            lexicon, entries = first.lexicon, first.entries()
-    if not options.alphabet and lexicon:
-        return Spelling(
-            str(lexicon),
-            entries=entries,
-            preferred=options.train_pronunciations,
-            unstressed=entries is None and options.stress_marks == "remove",
-            case=case,
-            guesses=options.unknown_words == "guess",
-            turkic=form.turkic,
-            unspaced=form.unspaced,
-        )
-    if options.alphabet:
-        markers = () if is_literal else filter(is_marker, alphabet_of(words | held_out))
-        alphabet = alphabet_of([*map(compose, read_alphabet(options.alphabet)), *markers])
-    elif not train:
-        return None
-    else:
-        alphabet = sorted(set("".join(words))) if is_literal else alphabet_of(words | held_out)
-        alphabet = sorted({*alphabet, *alphabet_of(characters)})
-    source = options.alphabet or train[0].listed_in or "the training text"
-    if not alphabet:
-        raise InputError(
-            source, None, "the training transcripts are all empty. Write each utterance's words."
-        )
-    if len(alphabet) > MAX_CHARACTERS:
-        problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
-        raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
-    return Spelling(alphabet=alphabet, case=case, turkic=form.turkic, unspaced=form.unspaced)
+            text = text._replace(corpus=dataclasses.replace(text.corpus, lexicon=first.lexicon))
+            entries = first.entries()
+    units = choose_units(options, text.corpus)
+    base = Spelling(units, case=case, turkic=form.turkic, unspaced=form.unspaced, entries=entries)
+    return UNITS[units].spelling(options, text, base)
 
 
 def data_dir_of(options: Options, name: str) -> Path:
     """The user's directory that a set comes from, in a run that has `train=`."""
     assert options.train
     return {TRAIN: options.train, DEV: options.dev or options.train, **_name_tests(options.test)}[name]
-
-
-def _check_needs(options: Options) -> None:
-    if "ali" in options.unused():
-        return
-    if not (options.train and options.lang and options.ali):
-        raise KorchError(
-            f"objective={options.objective} trains on Kaldi's files. Add train=DIR lang=DIR ali=DIR."
-        )
-    if any(len(parts_of(path)) > 1 for path in (options.train, options.dev) if path):
-        raise KorchError("nnet2 takes one directory for a set. Join them with utils/combine_data.sh.")
-    if options.test and not options.graph:
-        raise KorchError(
-            "there is no graph to decode the test data with. Add graph=DIR, which holds HCLG.fst."
-        )
 
 
 def _name_tests(paths: list[Path]) -> dict[str, Path]:

@@ -16,6 +16,7 @@ from orchestrator.experiment.pins import Pinned
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs
+from orchestrator.registry import UNITS
 from orchestrator.stages import facts
 from orchestrator.stages.reading import digest_lists
 from orchestrator.stages.step import Context, Outline, Step
@@ -58,8 +59,16 @@ def write_data(context: Context) -> list[Path]:
             written += write_data_dir(experiment.data_shard(name, shard), utterances[start:end])
     say("utterances: " + ", ".join(f"{len(utterances):,} {name}" for name, utterances in sets.items()))
     if spelling := plan.spelling:
-        units = f"the phones of {spelling.path}" if spelling.path else "characters, as there is no lexicon"
-        say(f"the units are {units}")
+        why = (
+            ", as there is no lexicon"
+            if spelling.units == UNITS.default and not context.options.units
+            else ""
+        )
+        say(
+            f"the units are the {spelling.units} of {spelling.path}"
+            if spelling.path
+            else f"the units are {spelling.units}{why}"
+        )
     if plan.lm:
         say(f"the language model is {plan.lm}")
     if sets[TRAIN][0].features and context.options.speeds != [1]:

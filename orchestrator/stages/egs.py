@@ -8,6 +8,7 @@ from orchestrator.base.console import warn
 from orchestrator.base.garbage import without_cycles
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import Options, names_in
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import facts
 from orchestrator.stages.data import GUESSES
 from orchestrator.stages.features import input_facts, last_step
@@ -25,26 +26,13 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
     if not options.egs_dir:
         depends = [*example_facts(TRAIN), *example_facts(DEV)]
         after = [*last_step(options, TRAIN), *last_step(options, DEV), *[GUESSES] * outline.guesses]
-        work = make_aligned_egs if options.ali else make_egs
         reads = [facts.LEXICON, facts.ALIGNMENTS]
-        yield Step(EGS, "egs", work, depends, after, reads=reads, places=[experiment.egs])
-
-
-def make_aligned_egs(context: Context) -> list[Path]:
-    from orchestrator.features.store import FeatureSet
-    from orchestrator.objectives.nnet2.egs import write_aligned_egs
-
-    experiment, options = context.experiment, context.options
-    assert options.ali and options.lang
-    sets = {name: FeatureSet(experiment.features(name), "none") for name in (TRAIN, DEV)}
-    return write_aligned_egs(experiment.egs, sets, options.ali, options.lang)
+        yield Step(EGS, "egs", make_egs, depends, after, reads=reads, places=[experiment.egs])
 
 
 @without_cycles()
 def make_egs(context: Context) -> list[Path]:
-    from orchestrator.egs.index import write_egs
     from orchestrator.features.store import FeatureSet
-    from orchestrator.objectives.lfmmi.egs import write_chain_egs
 
     experiment, options, spelling = context.experiment, context.options, context.plan.spelling
     assert spelling
@@ -58,10 +46,4 @@ def make_egs(context: Context) -> list[Path]:
         has = lexicon.pronunciations.__contains__
         texts[DEV] = {key: tuple(filter(has, words)) for key, words in texts[DEV].items()}
     sets = {name: FeatureSet(experiment.features(name), "none") for name in texts}
-    if options.objective == "lfmmi":
-        return write_chain_egs(experiment.egs, sets, texts, lexicon, options)
-    subsampling = options.frame_subsampling_factor
-    written = []
-    for name, text in texts.items():
-        written += write_egs(experiment.egs, name, sets[name], text, lexicon, subsampling)
-    return written
+    return OBJECTIVES[options.objective].write_egs(experiment.egs, sets, texts, lexicon, options)

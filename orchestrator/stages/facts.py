@@ -14,6 +14,7 @@ from orchestrator.features.config import FeatureConfig
 from orchestrator.networks.user.source import is_user_module, source_digest
 from orchestrator.options import Options, names_in, option_fields, show, unused_by
 from orchestrator.recipe.resolve import Inputs
+from orchestrator.registry import OBJECTIVES
 from orchestrator.units.guesses import Words
 from orchestrator.units.lexicon import Lexicon
 
@@ -102,14 +103,16 @@ def gather_facts(
         (word, forms[0]) for word, forms in words.of_model.items() if word in guessed or word != forms[0]
     ]:
         facts[LM_WORDS] = digest_lines((*each, each[0] in guessed) for each in sorted(adapted))
-    if is_chain := options.objective == "lfmmi":
-        facts[TOPOLOGY] = "a pdf for a phone's first frame, and one for the rest"
+    objective = OBJECTIVES[options.objective]
+    facts |= objective.facts
     for name in (TRAIN, DEV):
         # Words that only the decoder knows do not touch training, nor with CTC do further pronunciations.
         # A guess counts as one, whatever its phones, since the experiment keeps it.
         said = sorted(inputs.vocabularies[name])
         ways = (["guessed"] if word in guessed else lexicon.pronunciations.get(word, [None]) for word in said)
-        spellings = zip(said, (each if is_chain else each[0] for each in ways), strict=True)
+        spellings = zip(
+            said, (each if objective.all_pronunciations else each[0] for each in ways), strict=True
+        )
         facts[pronunciations(name)] = digest_lines([lexicon.units, *spellings])
     return facts
 
@@ -138,7 +141,7 @@ def describe_change(fact: str, before: Facts, now: Facts) -> str:
 
 
 def _with_defaults(facts: Facts) -> Facts:
-    objective = facts.get("objective", "ctc")
+    objective = facts.get("objective", OBJECTIVES.default)
     return {**_settings(Options(objective=objective)), **facts}
 
 

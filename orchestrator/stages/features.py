@@ -8,7 +8,6 @@ from orchestrator.base.heap import keep_freed_memory
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import Options
-from orchestrator.recipe.resolve import data_dir_of
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA, count_shards
 from orchestrator.stages.step import Context, Outline, Step, step_name
@@ -26,7 +25,7 @@ def input_facts(name: str) -> list[str]:
 def last_step(options: Options, name: str) -> list[str]:
     """What a reader of the set's features waits for. That is nothing if they are another experiment's."""
     borrowed = options.egs_dir and name in (TRAIN, DEV)
-    return [] if borrowed else [step_name("given" if options.ali else "cmvn", name)]
+    return [] if borrowed else [step_name("cmvn", name)]
 
 
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
@@ -42,11 +41,6 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
         yield step(
             whole, "features", gather, depends, parts, parts, outputs=files, places=[folder], light=True
         )
-        if options.ali:
-            depends = [*depends, facts.given(name), facts.given_archives(name)]
-            yield step(
-                step_name("given", name), "features", index_given, depends, [whole], reads=[facts.given(name)]
-            )
 
 
 def extract(context: Context) -> list[Path]:
@@ -62,12 +56,3 @@ def gather(context: Context) -> list[Path]:
     from orchestrator.features import store
 
     return store.gather(context.experiment.features(context.step.set), context.step.parts)
-
-
-def index_given(context: Context) -> list[Path]:
-    from orchestrator.features import given
-
-    options, name = context.options, context.step.set
-    utterances, directory = read_data_dir(context.experiment.data(name)), context.experiment.features(name)
-    data, ivectors = data_dir_of(options, name), options.online_ivector_dir
-    return given.index_given(directory, data, utterances, ivectors, context.plan.feature_config, options.cmvn)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.corpus.audio import estimate_seconds
 from orchestrator.corpus.sampling import sampled_sum
@@ -13,10 +13,8 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.features.extract import estimate_bytes, matrix_shape
-from orchestrator.objectives.lfmmi import ChainOptions
-from orchestrator.objectives.lfmmi.egs import write_graph_maker
-from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.recipe.resolve import ResolvedOptions, needs_download
+from orchestrator.registry import OBJECTIVES
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.pool import Job, SlotRequest
@@ -26,8 +24,10 @@ from orchestrator.train.advice import Advice, Slots, advise, waves
 from orchestrator.train.plan import Amounts, plan_for
 from orchestrator.train.tasks import MeasureTask
 
+if TYPE_CHECKING:
+    from orchestrator.objectives import Rehearsal
+
 _FLOAT_BYTES = 4
-_LABEL_BYTES = 2
 
 
 class Cost(NamedTuple):
@@ -86,15 +86,15 @@ class Forecast:
                 for name in own
             )
         }
-        if options.ali and not options.egs_dir:
-            sizes["egs"] = _LABEL_BYTES * (self._frames[TRAIN] + self._frames[DEV])
+        if self._rehearsal.label_bytes and not options.egs_dir:
+            sizes["egs"] = self._rehearsal.label_bytes * (self._frames[TRAIN] + self._frames[DEV])
         if cost:
             sizes["checkpoints"] = cost.model_bytes * self.plan.most_models_on_disk(
                 options.preserve_model_interval
             )
         if decoded := run.outline.scored(options):
             outputs = sum(self._frames[name] for name in decoded) // options.frame_subsampling_factor
-            sizes["decoding"] = outputs * self._units() * _FLOAT_BYTES
+            sizes["decoding"] = outputs * self._rehearsal.units * _FLOAT_BYTES
         return sizes
 
     def free_bytes(self) -> int:
@@ -112,8 +112,8 @@ class Forecast:
             tempfile.TemporaryDirectory(prefix="korch-") as folder,
             open_pool(Experiment(Path(folder)), "plan", request, None) as pool,
         ):
-            if options.objective == "lfmmi":
-                write_graph_maker(Path(folder), self._graph_maker)
+            if self._rehearsal.write:
+                self._rehearsal.write(Path(folder))
             outcomes = [
                 outcome
                 for iteration in ([turn - 1, last] if turn else [last])
@@ -135,8 +135,7 @@ class Forecast:
         run = self._run
         first = run.inputs.sets[TRAIN][0]
         dim = matrix_shape(first.features, first)[1] if first.features else run.feature_config.dim
-        ivectors = run.kaldi.given[TRAIN].ivectors if run.kaldi else {}
-        ivector_dim = matrix_shape(ivectors[first.id], first)[1] if ivectors else 0
+        ivector_dim = self._rehearsal.ivector_dim
         return MeasureTask(
             options=self._options,
             egs=egs,
@@ -146,26 +145,12 @@ class Forecast:
             frames_per_job=self.plan.frames // self.plan.pieces_per_epoch,
             feature_dim=dim + ivector_dim,
             ivector_dim=ivector_dim,
-            units=self._units(),
+            units=self._rehearsal.units,
         )
-
-    def _units(self) -> int:
-        if self._run.kaldi:
-            return self._run.kaldi.transitions.num_pdfs
-        assert self._run.lexicon
-        if self._options.objective == "lfmmi":
-            return self._graph_maker.tree.num_pdfs
-        return len(self._run.lexicon.units)
 
     @cached_property
-    def _graph_maker(self) -> GraphMaker:
-        """Its words are those of one transcript of the usual length, which the measured steps train on."""
-        lexicon, text = self._run.lexicon, [each.words for each in self._run.inputs.sets[TRAIN]]
-        assert lexicon
-        known = sorted((words for words in text if lexicon.pronunciations.keys() >= set(words)), key=len)
-        return GraphMaker.estimate(
-            lexicon, text, known[len(known) // 2] if known else (), ChainOptions.of(self._options)
-        )
+    def _rehearsal(self) -> "Rehearsal":
+        return OBJECTIVES[self._options.objective].rehearsal(self._run)
 
     def _estimate_frames(self, name: str, utterances: Sequence[Utterance]) -> int:
         config = self._run.feature_config

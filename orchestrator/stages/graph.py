@@ -30,9 +30,9 @@ SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
 
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
     if options.decodes:
-        work, after = import_graph if options.graph else make_graph, [DATA, *[GUESSES] * outline.guesses]
+        after = [DATA, *[GUESSES] * outline.guesses]
         reads = [facts.LEXICON, facts.LM, facts.KALDI_GRAPH]
-        yield Step(GRAPH, "decode", work, _GRAPH_FACTS, after, reads=reads, places=[experiment.graph])
+        yield Step(GRAPH, "decode", make_graph, _GRAPH_FACTS, after, reads=reads, places=[experiment.graph])
 
 
 def make_graph(context: Context) -> list[Path]:
@@ -42,11 +42,3 @@ def make_graph(context: Context) -> list[Path]:
     assert plan.spelling
     first = carried_lm(context.options, plan.lm)
     return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph, first)
-
-
-def import_graph(context: Context) -> list[Path]:
-    from orchestrator.decode import hmm
-
-    options = context.options
-    assert options.graph and options.ali
-    return hmm.import_graph(options.graph, options.ali / "final.mdl", context.experiment.graph, options.lang)

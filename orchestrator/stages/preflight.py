@@ -9,11 +9,13 @@ from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
 from orchestrator.recipe.autotune import Fit, fit_options
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions, feature_config_for, read_inputs
+from orchestrator.registry import OBJECTIVES
 from orchestrator.train.schedule import check_ramp_fits
 from orchestrator.units.guesses import Words, match_words
 
 if TYPE_CHECKING:
     from orchestrator.check import Summary
+    from orchestrator.objectives import Sources
 
 
 class Preflight:
@@ -35,18 +37,16 @@ class Preflight:
         train = self.inputs.sets[TRAIN]
         self.feature_config = feature_config_for(options, train, opens_audio=opens_audio)
         self.words = self._match_words()
-        self.fit, self.kaldi = Fit(options, options.defaults), None
+        self.fit = Fit(options, options.defaults)
+        self.sources: Sources | None = None
         if self.problems.errors:
             return
         if opens_audio:
             self.fit = fit_options(options, train, self.feature_config)
         with self.problems.noting():
-            if options.ali:
-                # Imported late, since it needs numpy.
-                from orchestrator.objectives.nnet2.inputs import KaldiRecipe
-
-                self.kaldi = KaldiRecipe(options, self.inputs)
-            elif opens_audio or "num_jobs_final" in options.chosen:
+            objective = OBJECTIVES[options.objective]
+            self.sources = objective.read_sources(options, self.inputs)
+            if objective.has_words and (opens_audio or "num_jobs_final" in options.chosen):
                 speeds = 1 if train[0].features else len(options.speeds)
                 check_ramp_fits(self.fit.options, len(train) * speeds)
         if is_user_module(options.model):

@@ -15,7 +15,8 @@ from orchestrator.experiment.pins import write_pins
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.options import Options
 from orchestrator.recipe.init_model import network_file
-from orchestrator.recipe.resolve import Inputs, data_dir_of
+from orchestrator.recipe.resolve import Inputs
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import facts
 from orchestrator.stages.step import Step
 
@@ -32,25 +33,8 @@ def named_files(options: Options, inputs: Inputs) -> dict[str, list[Path]]:
         facts.LM: [inputs.lm, *(inputs.carried.graph.glob("[!.]*") if inputs.carried else ())],
         facts.INIT_MODEL: [options.init_model and network_file(options.init_model)],
     }
-    if (ali := options.ali) and (lang := options.lang):
-        model, phones = ali / "final.mdl", lang / "phones"
-        files[facts.ALIGNMENTS] = [*ali.glob("ali.*.gz"), ali / "num_jobs", model, phones / "silence.csl"]
-        files[facts.TREE] = [ali / "tree", ali / "phones.txt"]
-        if graph := options.graph:
-            files[facts.KALDI_GRAPH] = [
-                graph / "HCLG.fst",
-                graph / "words.txt",
-                model,
-                phones / "word_boundary.int",
-            ]
-        ivectors = [
-            folder / name
-            for folder in options.online_ivector_dir
-            for name in ("ivector_online.scp", "ivector_period")
-        ]
-        for name in inputs.sets:
-            files[facts.given(name)] = [data_dir_of(options, name) / "cmvn.scp", *ivectors]
-    return {what: [Path(path) for path in paths if path] for what, paths in files.items()}
+    found = {what: [Path(path) for path in paths if path] for what, paths in files.items()}
+    return found | OBJECTIVES[options.objective].named_files(options, inputs.sets)
 
 
 def pin_inputs(

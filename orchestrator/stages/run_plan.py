@@ -10,9 +10,10 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import data, decode, egs, features, graph, report, train
 from orchestrator.stages.step import Outline, Step
-from orchestrator.units.alphabet import Spelling
+from orchestrator.units import Spelling
 
 FORMAT_VERSION = 1
 # The exit code of a job that has reported its failure, so that a report which is late is waited for.
@@ -23,6 +24,7 @@ def plan_steps(options: Options, outline: Outline) -> list[Step]:
     """In an order that they can run in."""
     experiment, stages = Experiment(options.exp), (data, features, egs, graph, train, decode, report)
     steps: list[Step] = [step for stage in stages for step in stage.steps(experiment, options, outline)]
+    steps = list(OBJECTIVES[options.objective].steps(steps, options, outline))
     if len({step.name for step in steps}) < len(steps):
         names = ", ".join(outline.sizes)
         raise KorchError(f"two of the sets {names} have names that are too alike. Rename one.")

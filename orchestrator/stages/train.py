@@ -37,7 +37,13 @@ TRAINING_FACTS = [
     *names_in("data", "network", "train"),
 ]
 MODEL_FACTS = [*TRAINING_FACTS, *example_facts(DEV)]
-_EVALUATION_FACTS = [*example_facts(DEV), *SEARCH_FACTS]
+# Their digest is stored with each measurement, so this list must not follow the registry.
+_EVALUATION_FACTS = [
+    *(fact for fact in example_facts(DEV) if fact not in names_in("egs")),
+    *["train_pronunciations", "frame_subsampling_factor", "phone_context", "min_biphone_count"],
+    *["phone_lm_order", "num_extra_lm_states"],
+    *SEARCH_FACTS,
+]
 
 # Starting a block costs seconds, which hours of training hide.
 _UTTERANCES_PER_BLOCK = 500_000
@@ -57,11 +63,6 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
         after = [name]
     files = [experiment.final]
     yield step(COMBINE, "combine", combine, MODEL_FACTS, after, after, outputs=files, on_slots=True)
-    if options.ali:
-        after, files = [COMBINE], [experiment.kaldi_model]
-        places = [*files, *(experiment.root / name for name in ("cmvn_opts", "tree", "phones.txt"))]
-        step = partial(Step, reads=[facts.BORROWED, facts.TREE])
-        yield step("export.nnet2", "combine", export, MODEL_FACTS, after, after, outputs=files, places=places)
 
 
 def write_schedule(context: Context) -> list[Path]:
@@ -107,12 +108,6 @@ def combine(context: Context) -> list[Path]:
         features = {} if ready_made else asdict(context.plan.feature_config)
         combine.combine(experiment, context.options, late, pool, features)
     return [experiment.final]
-
-
-def export(context: Context) -> list[Path]:
-    from orchestrator.objectives.nnet2.export import export_nnet2
-
-    return export_nnet2(context.experiment, context.options)
 
 
 def _plan(context: Context) -> "TrainingPlan":

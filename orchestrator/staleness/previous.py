@@ -31,10 +31,10 @@ from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.monitor.run_state import record_ending
 from orchestrator.options import Options
 from orchestrator.recipe.autotune import Fit
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import run_plan
 from orchestrator.stages.facts import PATHS, Facts, differences
-from orchestrator.stages.lending import borrowed_products
-from orchestrator.stages.train import SCHEDULE, TRAINING_FACTS
+from orchestrator.stages.train import TRAINING_FACTS
 
 FORMAT_VERSION = 1
 
@@ -160,17 +160,5 @@ def _complete(kept: Experiment, experiment: Experiment) -> None:
         text = experiment.data(DEV) / "text"
         measure = measure_of(read_table(text, str.split)) if text.exists() else "WER"
         write_choice(kept, options, middle_of_grid(options), measure)
-    if options.ali and kept.final.exists() and not kept.kaldi_model.exists():
-        _complete_for_kaldi(kept, experiment, options)
-
-
-def _complete_for_kaldi(kept: Experiment, experiment: Experiment, options: Options) -> None:
-    from orchestrator.objectives.nnet2.export import write_kaldi_model
-    from orchestrator.stages.lending import locate
-
-    # The transition model is among the egs, which another experiment may have made anew.
-    before = Experiment(experiment.root, locate(options).lender if options.egs_dir else None)
-    schedule = Stamps(kept).read(SCHEDULE)
-    if schedule and schedule.notes.get("borrowed", {}) in ({}, borrowed_products(before)):
-        with suppress(FileNotFoundError):
-            write_kaldi_model(kept, before.egs, options)
+    if kept.final.exists():
+        OBJECTIVES[options.objective].complete(kept, experiment, options)

@@ -15,14 +15,13 @@ from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.scp import relocate
-from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.options import Stage
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
-from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts, given
+from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts
 from orchestrator.stages.features import extract
 from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.lending import borrowed_files, check_fit, locate
@@ -38,6 +37,8 @@ from orchestrator.staleness.previous import as_fitted_before, vacancy
 from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor
+from orchestrator.units.alphabet import CharacterOptions
+from orchestrator.units.lexicon import PhoneOptions
 
 # The features stage runs every pipe anyway, and on a cluster it has more than this one host for that.
 _MOST_COSTLY_SOURCES = 300
@@ -55,7 +56,7 @@ class Run:
         if self._problems.errors:
             # The audio's faults are told in the same breath.
             self._check(self.inputs.sets)
-        self.fit, self.kaldi = as_fitted_before(read.fit, self.experiment), read.kaldi
+        self.fit, self.sources = as_fitted_before(read.fit, self.experiment), read.sources
         self.options = options = self.fit.options
         sets, words = self.inputs.sets, read.words
         self._names = list(sets)
@@ -82,9 +83,7 @@ class Run:
             self.feature_config,
             self._digests,
         )
-        if self.kaldi:
-            facts |= self.kaldi.facts(self._digests)
-            self.kaldi.warn_of_idle_options()
+        facts |= self.sources.facts(self._digests) if self.sources else {}
         if self._init_model:
             facts[INIT_MODEL] = self._init_model.checksum
         facts[DEFAULTS] = asdict(self.fit.defaults)
@@ -96,9 +95,15 @@ class Run:
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
             check_fit(self.experiment.lender, facts, self._digests)
         options = self.options
-        estimates_lm = not (options.ali or self.inputs.lm or options.search == "greedy")
+        estimates_lm = bool(self.inputs.spelling) and not (self.inputs.lm or options.search == "greedy")
         self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
-        named = self.inputs.lm, options.lexicon, options.alphabet, options.feature_config, options.init_model
+        named = (
+            self.inputs.lm,
+            PhoneOptions.of(options).lexicon,
+            CharacterOptions.of(options).alphabet,
+            options.feature_config,
+            options.init_model,
+        )
         self._own_files.check(survey.pending, filter(None, named))
         for line in survey.explain(self.steps):
             say(line)
@@ -133,7 +138,15 @@ class Run:
 
     def forget_corpus(self) -> None:
         """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
-        del self._preflight, self.inputs, self.lexicon, self._words, self.kaldi, self._problems, self._digests
+        del (
+            self._preflight,
+            self.inputs,
+            self.lexicon,
+            self._words,
+            self.sources,
+            self._problems,
+            self._digests,
+        )
         return_freed_memory()
 
     def results(self) -> Iterator[str]:
@@ -151,12 +164,8 @@ class Run:
 
     def _pin(self, survey: Survey) -> None:
         files = dict(self._files)
-        for name, found in self.kaldi.given.items() if self.kaldi else ():
-            places = {
-                MatrixLocation.parse(each).path
-                for each in (*found.statistics.values(), *found.ivectors.values())
-            }
-            files[given(name)] = [*files[given(name)], *map(Path, places)]
+        for what, paths in self.sources.archives().items() if self.sources else ():
+            files[what] = [*files.get(what, ()), *paths]
         steps = [step for step in self.steps if step.name in survey.pending]
         pin_inputs(self.experiment, steps, files, self.inputs.sets, self._digests)
 

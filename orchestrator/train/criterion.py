@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from orchestrator.base.tensors import Array
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN
+from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network, network_options
 from orchestrator.networks.base import Network, PlainNetwork, output_dim
+from orchestrator.options import Options
 from orchestrator.recipe.init_model import network_file
 from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.device import Device
@@ -37,6 +39,14 @@ class Criterion:
     kernel: Loss | None = None
     """The same in Triton. It reads only a minibatch's tensors, which may be padded with zeros."""
     examples: Callable[[Lane, ExamplesTask, Network, str], Examples] = Utterances
+
+    def configured(self, options: Options) -> Self:
+        """For a loss that has options: a copy that knows them."""
+        return self
+
+    def dev_size(self, task: ExamplesTask) -> int:
+        """In the utterances that `Examples.whole` counts."""
+        return len(FeatureSet(task.features, "none"))
 
     def scores(self, logits: Tensor, description: Mapping[str, Any]) -> Tensor:
         """What the decoder reads."""

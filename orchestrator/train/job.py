@@ -80,7 +80,7 @@ def train(lane: Lane, task: TrainTask, context: JobContext) -> dict[str, Any]:
 @torch.no_grad()
 def validate(lane: Lane, task: ValidateTask, context: JobContext, most: int | None = None) -> dict[str, Any]:
     network, description = lane.trained_network(task.model)
-    criterion = OBJECTIVES[description["objective"]].criterion
+    criterion = OBJECTIVES[description["objective"]].criterion.configured(task.options)
     total, outputs = torch.zeros((), device=lane.device.torch), 0
     for minibatch in criterion.examples(lane, task, network, DEV).whole(most):
         for part in minibatch.split(context.splits):

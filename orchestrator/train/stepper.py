@@ -43,7 +43,7 @@ class Stepper:
         """Its graphs hold the options as constants."""
         self.device, self.network, self.optimizer = device, network, optimizer
         self.options, self.precision = options, precision
-        criterion = OBJECTIVES[options.objective].criterion
+        criterion = OBJECTIVES[options.objective].criterion.configured(options)
         self.plain_objective, self.kernel_objective = criterion.loss, criterion.kernel
         self.paths: set[str] = set()
         self.fallbacks: list[str] = []

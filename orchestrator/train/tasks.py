@@ -7,13 +7,14 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import PlainSerializer
 
 from orchestrator.base.shared_tensors import Address
-from orchestrator.options import Options, default_of
+from orchestrator.options import Options
 from orchestrator.runtime.task import ModelTask, Task
 
 
 def _without_defaults(options: Options) -> dict[str, Any]:
     """So that a job's log can show its whole task."""
-    chosen = {name for name, value in options if value != default_of(name, options.objective)}
+    defaults = options.default_values()
+    chosen = {*options.choices(), *(name for name, value in options if value != defaults[name])}
     return options.model_dump(mode="json", include=chosen)
 
 

@@ -1,72 +1,61 @@
 """Characters as the units, for a corpus that has no lexicon."""
 
 import re
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.corpus.arpa import ranked_words
-from orchestrator.corpus.case import recased
 from orchestrator.corpus.lines import read_lines
 from orchestrator.corpus.problems import collecting
-from orchestrator.corpus.text import Case, characters_of, compose, is_marker, needs_no_space
+from orchestrator.corpus.text import characters_of, compose, is_marker, needs_no_space, recase
 from orchestrator.errors import InputError
-from orchestrator.units.lexicon import Lexicon, read_lexicon
+from orchestrator.options import Options, Section, option
+from orchestrator.options.section import UserPath
+from orchestrator.units import WORD_END, Spelling, TrainingText, Units
+from orchestrator.units.lexicon import Lexicon
 
-WORD_END = "<space>"
-"""The unit that follows every word."""
 MAX_CHARACTERS = 10_000
 _CELL = re.compile(r'(?:"(?P<quoted>(?:[^"]|"")+)"|(?P<bare>[^,;]+)?)[,;]*')
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """How words become units: by the lexicon in `path`, or else by their characters."""
+class CharacterOptions(Section):
+    alphabet: UserPath | None = option(
+        None, "input", "Characters to use as units. With no lexicon either, those of the training text."
+    )
 
-    path: str | None = None
-    alphabet: Sequence[str] = ()
-    preferred: Sequence[str] = ()
-    unstressed: bool = False
-    case: Case | None = None
-    """That of the transcripts, to which other words are matched. None: words must match exactly."""
-    guesses: bool = False
-    """Whether the words that the lexicon lacks are given pronunciations."""
-    guessed: str | None = None
-    """The file that has those, once it is written."""
-    turkic: bool = False
-    unspaced: bool = False
-    """As in the transcripts' `TextForm`."""
-    entries: Mapping[str, Sequence[Sequence[str]]] | None = None
-    """The pronunciations, where `path` is a graph that they were read from."""
 
-    def lexicon(self, words: Collection[str]) -> Lexicon:
-        """One that has as many of `words` as can be had."""
-        if not self.path:
-            return spell(words, self.alphabet, self.unspaced)
-        lexicon = self.as_listed()
-        if self.case:
-            lexicon = lexicon.matching(self.case, words, self.turkic)
-        if self.guessed:
-            rows = (line.split() for _, line in read_lines(Path(self.guessed)))
-            lexicon = lexicon.adding({word: tuple(phones) for word, *phones in rows}, words)
-        return lexicon.preferring(self.preferred)
+class Characters(Units):
+    sections = (CharacterOptions,)
 
-    def as_listed(self) -> Lexicon:
-        assert self.path
-        if self.entries:
-            return Lexicon({word: list(map(tuple, ways)) for word, ways in self.entries.items()})
-        lexicon = read_lexicon(Path(self.path))
-        return lexicon.unstressed() if self.unstressed else lexicon
+    def spelling(self, options: Options, text: TrainingText, base: Spelling) -> Spelling | None:
+        path, is_literal = CharacterOptions.of(options).alphabet, options.tokenization == "literal"
+        if path:
+            markers = () if is_literal else filter(is_marker, alphabet_of(text.words | text.held_out))
+            alphabet = alphabet_of([*map(compose, read_alphabet(path)), *markers])
+        elif not text.utterances:
+            return None
+        else:
+            alphabet = (
+                sorted(set("".join(text.words))) if is_literal else alphabet_of(text.words | text.held_out)
+            )
+            if WORD_END in text.inherited:
+                own = (unit for unit in text.inherited if unit != WORD_END)
+                recased = [
+                    recase(unit, base.case or "keep", base.turkic) if len(unit) == 1 else unit for unit in own
+                ]
+                alphabet = sorted({*alphabet, *alphabet_of(recased)})
+        source = path or text.utterances[0].listed_in or "the training text"
+        if not alphabet:
+            raise InputError(
+                source, None, "the training transcripts are all empty. Write each utterance's words."
+            )
+        if len(alphabet) > MAX_CHARACTERS:
+            problem = f"it has {len(alphabet):,} different characters, and the limit is {MAX_CHARACTERS:,}"
+            raise InputError(source, None, f"{problem}. Give an alphabet of the common ones, or a lexicon.")
+        return replace(base, alphabet=alphabet)
 
-    def words_of(self, lm: Path | None, trained: Container[str]) -> dict[str, list[str]]:
-        """A model's words as the transcripts would write them, the likeliest first.
-
-        Each has the model's own forms of it, of which the search uses the first.
-        """
-        return self.recased(ranked_words(lm) if lm else (), trained)
-
-    def recased(self, words: Iterable[str], trained: Container[str]) -> dict[str, list[str]]:
-        return recased(words, self.case or "keep", self.turkic, trained)
+    def lexicon(self, spelling: Spelling, words: Collection[str]) -> Lexicon:
+        return spell(words, spelling.alphabet, spelling.unspaced)
 
 
 def read_alphabet(path: Path) -> list[str]:

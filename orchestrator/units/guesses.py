@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator.base.files import read_record, write_record, write_text
 from orchestrator.corpus.text import is_marker
 from orchestrator.errors import DamagedFileError
-from orchestrator.units.alphabet import Spelling
+from orchestrator.units import Spelling
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1

@@ -1,16 +1,24 @@
 """Pronunciation dictionaries, as Kaldi, CMU, HTK and the Montreal Forced Aligner write them."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from orchestrator.corpus.case import recased
-from orchestrator.corpus.lines import encoding_fault, read_whole_lines
+from orchestrator.corpus.lines import encoding_fault, read_lines, read_whole_lines
 from orchestrator.corpus.problems import Problem, Problems
 from orchestrator.corpus.text import Case, compose, is_marker, recase
-from orchestrator.errors import InputError
+from orchestrator.corpus.utterance import Corpus
+from orchestrator.errors import InputError, KorchError
+from orchestrator.options import Options, Section, option
+from orchestrator.options.section import CommaList, UserPath
+from orchestrator.registry import UNITS
+from orchestrator.units import Spelling, TrainingText, Units
 
 _COMMENT_MARKS = (";;", "##", "# ", "#\t")
 # cmudict's `# remark`, or Kaldi's disambiguation symbol. A word that is spelled out may have a # of its own.
@@ -106,6 +114,71 @@ class Lexicon:
         """With those of `words` that `entries` has."""
         added = {word: [entries[word]] for word in sorted(entries.keys() & words)}
         return replace(self, pronunciations=self.pronunciations | added)
+
+
+class PhoneOptions(Section):
+    lexicon: UserPath | None = option(None, "input", "Pronunciations, in Kaldi's or CMU's format.")
+    stress_marks: Literal["keep", "remove"] = option(
+        "keep", "input", "What becomes of the 0, 1 or 2 that ends a vowel of the lexicon, as in CMU's `AH0`."
+    )
+    unknown_words: Literal["guess", "leave_out"] = option(
+        "guess",
+        "input",
+        "Whether a word that the lexicon lacks is [guessed](decoding.md#words-that-the-lexicon-lacks).",
+    )
+
+
+class PreferenceOptions(Section):
+    """For an objective that trains on one pronunciation of each word."""
+
+    train_pronunciations: CommaList[Annotated[str, Field(pattern=r"\S\s+\S")]] = option(
+        [], "egs", "Entries of the lexicon, such as `A EY`, to train on in place of a word's first."
+    )
+
+
+class Phones(Units):
+    sections = (PhoneOptions,)
+
+    def is_implied(self, options: Options, corpus: Corpus) -> bool:
+        """A recipe's lexicon gives way to the options of other units."""
+        others = (units for units in UNITS.values() if units is not self)
+        return bool(_path(options, corpus)) and not any(each.is_implied(options, corpus) for each in others)
+
+    def listed_words(self, options: Options, corpus: Corpus) -> Container[str]:
+        return read_lexicon(path).pronunciations if (path := _path(options, corpus)) else ()
+
+    def spelling(self, options: Options, text: TrainingText, base: Spelling) -> Spelling:
+        if not (path := _path(options, text.corpus)):
+            raise KorchError("units=phones needs pronunciations. Add lexicon=FILE, or leave units out.")
+        own = PhoneOptions.of(options)
+        return replace(
+            base,
+            path=str(path),
+            preferred=PreferenceOptions.of(options).train_pronunciations,
+            unstressed=base.entries is None and own.stress_marks == "remove",
+            guesses=own.unknown_words == "guess",
+        )
+
+    def lexicon(self, spelling: Spelling, words: Collection[str]) -> Lexicon:
+        lexicon = as_listed(spelling)
+        if spelling.case:
+            lexicon = lexicon.matching(spelling.case, words, spelling.turkic)
+        if spelling.guessed:
+            rows = (line.split() for _, line in read_lines(Path(spelling.guessed)))
+            lexicon = lexicon.adding({word: tuple(phones) for word, *phones in rows}, words)
+        return lexicon.preferring(spelling.preferred)
+
+
+def _path(options: Options, corpus: Corpus) -> Path | None:
+    return PhoneOptions.of(options).lexicon or corpus.lexicon
+
+
+def as_listed(spelling: Spelling) -> Lexicon:
+    assert spelling.path
+    if spelling.entries:
+        return Lexicon({word: list(map(tuple, ways)) for word, ways in spelling.entries.items()})
+    lexicon = read_lexicon(Path(spelling.path))
+    return lexicon.unstressed() if spelling.unstressed else lexicon
 
 
 def read_lexicon(path: Path) -> Lexicon:

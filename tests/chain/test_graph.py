@@ -4,6 +4,7 @@ import pytest
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.search import Searcher, Span, Weights
+from orchestrator.objectives.lfmmi.topology import topology_of
 from orchestrator.objectives.lfmmi.tree import Tree
 from orchestrator.options import Options
 from orchestrator.units.lexicon import Lexicon
@@ -17,7 +18,7 @@ TREE = Tree(["<sil>", "n", "o"], [(O, N), (SIL, O)])
 def searcher(tmp_path_factory):
     directory = tmp_path_factory.mktemp("graph")
     lm = estimate_arpa([["NO", "ON"], ["N"]], LEXICON.pronunciations, 2, directory / "lm.arpa")
-    build_graph(LEXICON, lm, directory, tree=TREE)
+    build_graph(LEXICON, lm, directory, topology=topology_of(TREE))
     return Searcher(directory, 100, 1000)
 
 

@@ -5,7 +5,8 @@ from orchestrator.decode.search import Searcher, Span, Weights
 from orchestrator.decode.vocabulary import prepare_search
 from orchestrator.errors import InputError
 from orchestrator.options import Options
-from orchestrator.units.alphabet import Spelling, spell
+from orchestrator.units import Spelling
+from orchestrator.units.alphabet import spell
 from orchestrator.units.lexicon import Lexicon
 from tests.decode.test_search import GRID, TRICKY, arpa_text, noise, spoken, unigram_graph
 
@@ -47,7 +48,7 @@ def test_an_lms_words_are_spelled_and_timed_without_the_space(tmp_path, capsys):
 
 def test_an_estimated_lm_uses_its_context_and_knows_the_whole_lexicon(tmp_path):
     (tmp_path / "lexicon").write_text("TO t u\nTWO t u\nGO g o\nONE w n\nRARE r\n")
-    spelling = Spelling(str(tmp_path / "lexicon"))
+    spelling = Spelling("phones", str(tmp_path / "lexicon"))
     prepare_search(Options(), spelling, None, [["GO", "TO"], ["ONE", "TWO"]] * 3, tmp_path)
     said = spoken(spelling.lexicon([]), "w n t u g o t u r")
     assert Searcher(tmp_path, 16, 100).decode(said, [PLAIN]) == [["ONE", "TWO", "GO", "TO", "RARE"]]

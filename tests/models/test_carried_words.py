@@ -58,7 +58,9 @@ def test_a_bare_graph_gives_back_its_lexicon_and_language_model(tmp_path, object
     (path := tmp_path / "lexicon").write_text(LEXICON)
     own = {"min_biphone_count": 3} if objective == "lfmmi" else {}
     options = Options(objective=objective, lm_order=order, **own)
-    written = prepare_search(options, Spelling(str(path)), None, sentences(order), tmp_path / "graph")
+    written = prepare_search(
+        options, Spelling("phones", str(path)), None, sentences(order), tmp_path / "graph"
+    )
     kept = KeptWords(tmp_path / "graph")
     expected = model_of(kept.ngrams())
     for each in {kept.lexicon, kept.lm} & {*written}:

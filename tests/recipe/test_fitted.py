@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from orchestrator.cli import plan
 from orchestrator.errors import KorchError
 from orchestrator.options import Options
-from orchestrator.recipe.fitted import fitted_defaults, fitted_to_ramp
+from orchestrator.recipe.autotune import fitted_defaults, fitted_to_ramp
 from orchestrator.recipe.resolve import read_config
 from orchestrator.train.plan import Amounts, plan_for
 from tests.workflow.project import DIGITS, Project

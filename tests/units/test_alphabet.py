@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from orchestrator.units.alphabet import WORD_END, alphabet_of, read_alphabet, spell
+from orchestrator.units import WORD_END
+from orchestrator.units.alphabet import alphabet_of, read_alphabet, spell
 
 
 def test_deepspeechs_file_is_read(tmp_path):

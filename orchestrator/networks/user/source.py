@@ -12,12 +12,13 @@ from pathlib import Path
 import xxhash
 
 from orchestrator.errors import InputError, KorchError
+from orchestrator.registry import NETWORKS, USER_MODULE
 
 _NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 def is_user_module(model: str) -> bool:
-    return bool(_NAME.fullmatch(model))
+    return bool(_NAME.fullmatch(model)) and NETWORKS.entry(model) == USER_MODULE
 
 
 def meant_module(model: str) -> str | None:

@@ -1,20 +1,26 @@
 """Connectionist temporal classification, with the blank in column 0."""
 
-from typing import Annotated
-
-from pydantic import Field
+from collections.abc import Collection
+from typing import Any
 
 from orchestrator.objectives import Objective
-from orchestrator.options import Section, option
-from orchestrator.options.section import CommaList
-
-
-class CtcOptions(Section):
-    train_pronunciations: CommaList[Annotated[str, Field(pattern=r"\S\s+\S")]] = option(
-        [], "egs", "Entries of the lexicon, such as `A EY`, to train on in place of a word's first."
-    )
+from orchestrator.options import Options
+from orchestrator.units.lexicon import PreferenceOptions
 
 
 class Ctc(Objective):
-    sections = *Objective.sections, CtcOptions
+    sections = *Objective.sections, PreferenceOptions
     module, has_kernel = "orchestrator.objectives.ctc.loss:CtcCriterion", True
+
+    def fitted(
+        self, options: Options, chosen: Collection[str], hours: float, utterances: int
+    ) -> dict[str, Any]:
+        from orchestrator.recipe.autotune import RATES, fitted_to_ramp
+
+        fitted = super().fitted(options, chosen, hours, utterances)
+        # These go together, so naming one leaves the others as they are.
+        if {"minibatch_size", *RATES}.isdisjoint(chosen):
+            usual = {name: value for name, value in fitted.items() if name not in chosen}
+            usual["minibatch_size"] = options.default_values()["minibatch_size"]
+            fitted |= fitted_to_ramp(options.model_copy(update=usual), utterances)
+        return fitted

@@ -1,10 +1,20 @@
 """Lattice-free MMI from a flat start, as in Kaldi's chain models."""
 
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator.errors import KorchError
-from orchestrator.objectives import Description, Objective
+from orchestrator.experiment.paths import TRAIN
+from orchestrator.objectives import Description, Objective, Rehearsal, Texts
 from orchestrator.options import Options, Section, option
+
+if TYPE_CHECKING:
+    from orchestrator.decode.graph import Topology
+    from orchestrator.egs.labels import Speller
+    from orchestrator.features.store import FeatureSet
+    from orchestrator.staleness.run import Run
+    from orchestrator.units.lexicon import Lexicon
 
 
 class ChainOptions(Section):
@@ -28,6 +38,8 @@ class Lfmmi(Objective):
     sections = *Objective.sections, ChainOptions
     module, has_kernel = "orchestrator.objectives.lfmmi.batches:ChainCriterion", True
     defaults = {"model": "tdnnf"}
+    all_pronunciations = True
+    facts = {"the chain topology": "a pdf for a phone's first frame, and one for the rest"}
 
     def check(self, options: Options) -> None:
         own = ChainOptions.of(options)
@@ -46,3 +58,39 @@ class Lfmmi(Objective):
     def output_names(self, description: Description) -> list[str]:
         """None, as they belong to one run's tree."""
         return []
+
+    def speller(self, lexicon: "Lexicon") -> "Speller":
+        from orchestrator.objectives.lfmmi.egs import ChainSpeller
+
+        return ChainSpeller(lexicon, lexicon.pronunciations)
+
+    def write_egs(
+        self,
+        folder: Path,
+        sets: "Mapping[str, FeatureSet]",
+        texts: Texts,
+        lexicon: "Lexicon",
+        options: Options,
+    ) -> list[Path]:
+        from orchestrator.objectives.lfmmi.egs import write_chain_egs
+
+        return write_chain_egs(folder, sets, texts, lexicon, options)
+
+    def topology(self, lexicon: "Lexicon", text: Iterable[Sequence[str]], options: Options) -> "Topology":
+        from orchestrator.objectives.lfmmi.topology import topology_of
+        from orchestrator.objectives.lfmmi.tree import Tree
+
+        return topology_of(Tree.estimate(lexicon, text, ChainOptions.of(options)))
+
+    def rehearsal(self, run: "Run") -> Rehearsal:
+        """The measured steps train on the words of one transcript of the usual length."""
+        from orchestrator.objectives.lfmmi.egs import write_graph_maker
+        from orchestrator.objectives.lfmmi.graphs import GraphMaker
+
+        lexicon, text = run.lexicon, [each.words for each in run.inputs.sets[TRAIN]]
+        assert lexicon
+        known = sorted((words for words in text if lexicon.pronunciations.keys() >= set(words)), key=len)
+        maker = GraphMaker.estimate(
+            lexicon, text, known[len(known) // 2] if known else (), ChainOptions.of(run.options)
+        )
+        return Rehearsal(maker.tree.num_pdfs, write=lambda folder: write_graph_maker(folder, maker))

@@ -1,11 +1,14 @@
 """Egs for LF-MMI. An example's labels are its words, from which its numerator graph is made."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from orchestrator.base.console import say
+from orchestrator.base.tensors import Array
 from orchestrator.egs.index import write_egs
-from orchestrator.egs.labels import ChainSpeller
+from orchestrator.egs.labels import Speller
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.store import FeatureSet
 from orchestrator.objectives.lfmmi import ChainOptions
@@ -15,6 +18,19 @@ from orchestrator.options import Options
 from orchestrator.units.lexicon import Lexicon
 
 _GRAPHS_FILE = "chain.safetensors"
+
+
+class ChainSpeller(Speller):
+    """For LF-MMI, whose labels are places in the `vocabulary`."""
+
+    def __init__(self, lexicon: Lexicon, vocabulary: Collection[str]) -> None:
+        self._type = np.min_scalar_type(len(vocabulary))
+        self._encoded = {word: np.array(label, self._type).tobytes() for label, word in enumerate(vocabulary)}
+        self._fewest_units = np.array([min(map(len, lexicon.pronunciations[word])) for word in vocabulary])
+
+    def want(self, labels: Array, outputs: int) -> str | None:
+        needed = max(1, int(self._fewest_units[labels].sum()))
+        return f"its shortest pronunciation needs {needed}" if outputs < needed else None
 
 
 def write_chain_egs(

@@ -1,17 +1,20 @@
 """What takes the place of CTC's topology in a chain model's decoding graph."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import kaldifst
 
+from orchestrator.decode.graph import Topology
 from orchestrator.decode.symbols import EPSILON, pdf_symbol, word_start_label
 from orchestrator.objectives.lfmmi.phone_lm import SILENCE
 from orchestrator.objectives.lfmmi.tree import PDFS_PER_UNIT, Tree
 
 
-def pdf_symbols(tree: Tree) -> list[str]:
+def topology_of(tree: Tree) -> Topology:
     names = [tree.phones[phone] for phone in tree.unit_phones]
-    return [pdf_symbol(names[pdf // PDFS_PER_UNIT], pdf) for pdf in range(tree.num_pdfs)]
+    symbols = [pdf_symbol(names[pdf // PDFS_PER_UNIT], pdf) for pdf in range(tree.num_pdfs)]
+    return Topology(symbols, partial(chain_topology, tree))
 
 
 def chain_topology(tree: Tree, disambiguators: Sequence[int]) -> kaldifst.StdVectorFst:

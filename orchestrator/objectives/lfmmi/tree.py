@@ -8,10 +8,10 @@ from typing import Self
 
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE, PhoneLm, word_choices
+from orchestrator.units import SILENCE_NAME
 from orchestrator.units.lexicon import Lexicon
 
 PDFS_PER_UNIT = 2
-SILENCE_NAME = "<sil>"
 
 # That makes about as many pdfs as Kaldi's large chain models have.
 _MOST_BIPHONES = 3000

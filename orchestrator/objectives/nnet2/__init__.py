@@ -1,17 +1,22 @@
 """Kaldi's nnet2 training: cross-entropy against its alignments, with its p-norm network."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.networks import NetworkSpec
-from orchestrator.objectives import Description, Objective
+from orchestrator.objectives import Description, Objective, Rehearsal, Sources
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
 from orchestrator.options import Options, Section, option
 from orchestrator.options.section import CommaList, UserPath
 
 if TYPE_CHECKING:
+    from orchestrator.recipe.resolve import Inputs
     from orchestrator.slots.pool import Pool
+    from orchestrator.stages.step import Outline, Step
+    from orchestrator.staleness.run import Run
     from orchestrator.train.plan import Amounts, TrainingPlan
 
 
@@ -75,10 +80,15 @@ class Nnet2Options(Section):
     )
     prior_subset_size: int = option(100_000, "train", "Labels from which the priors are estimated.", ge=1)
 
+    def kaldi_dirs(self) -> tuple[Path, Path]:
+        assert self.ali and self.lang
+        return self.ali, self.lang
+
 
 class Nnet2(Objective):
     family, sections = "nnet2", (Nnet2Options,)
     module = "orchestrator.objectives.nnet2.loss:Nnet2Criterion"
+    has_words = False
     # Those of Kaldi's train_multisplice_accel2.sh and steps/nnet2/decode.sh.
     defaults = {
         "model": "pnorm",
@@ -105,6 +115,64 @@ class Nnet2(Objective):
     def decodes(self, options: Options) -> bool:
         """It needs Kaldi's graph for that."""
         return bool(Nnet2Options.of(options).graph)
+
+    def search(self, options: Options) -> Literal["hmm"]:
+        return "hmm"
+
+    def handed_down(self, init_model: Path, experiment: Experiment) -> dict[str, Any]:
+        """The model's normalisation; or that which the experiment has been training with since."""
+        from orchestrator.experiment.stored_facts import read_facts
+        from orchestrator.kaldi.cmvn_opts import cmvn_of_model
+        from orchestrator.recipe.init_model import KALDIS
+
+        if init_model.is_dir() or init_model.suffix == ".safetensors":
+            raise KorchError(KALDIS.format(init_model, "ce"))
+        theirs, facts = cmvn_of_model(init_model), read_facts(experiment)
+        if facts and facts["objective"] == "ce" and facts["num_epochs"] and experiment.models.exists():
+            return {name: facts[name] for name in theirs}
+        return theirs
+
+    def check_needs(self, options: Options) -> None:
+        from orchestrator.corpus.formats import parts_of
+
+        own = Nnet2Options.of(options)
+        if not (options.train and own.lang and own.ali):
+            raise KorchError(
+                f"objective={options.objective} trains on Kaldi's files. Add train=DIR lang=DIR ali=DIR."
+            )
+        if any(len(parts_of(path)) > 1 for path in (options.train, options.dev) if path):
+            raise KorchError("nnet2 takes one directory for a set. Join them with utils/combine_data.sh.")
+        if options.test and not own.graph:
+            raise KorchError(
+                "there is no graph to decode the test data with. Add graph=DIR, which holds HCLG.fst."
+            )
+
+    def named_files(self, options: Options, sets: Iterable[str]) -> dict[str, list[Path]]:
+        from orchestrator.objectives.nnet2.steps import named_files
+
+        return named_files(options, sets)
+
+    def read_sources(self, options: Options, inputs: "Inputs") -> Sources:
+        from orchestrator.objectives.nnet2.inputs import KaldiRecipe
+
+        return KaldiRecipe(options, inputs)
+
+    def steps(self, usual: "list[Step]", options: Options, outline: "Outline") -> "Iterable[Step]":
+        from orchestrator.objectives.nnet2.steps import nnet2_steps
+
+        return nnet2_steps(usual, options, outline)
+
+    def complete(self, kept: Experiment, experiment: Experiment, options: Options) -> None:
+        from orchestrator.objectives.nnet2.steps import complete_for_kaldi
+
+        if not kept.kaldi_model.exists():
+            complete_for_kaldi(kept, experiment, options)
+
+    def rehearsal(self, run: "Run") -> Rehearsal:
+        from orchestrator.objectives.nnet2.inputs import KaldiRecipe
+
+        assert isinstance(run.sources, KaldiRecipe)
+        return run.sources.rehearsal()
 
     def plan(self, options: Options, amounts: "Amounts") -> "TrainingPlan":
         from orchestrator.objectives.nnet2.training import plan_nnet2

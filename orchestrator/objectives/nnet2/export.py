@@ -9,19 +9,22 @@ from orchestrator.experiment.paths import Experiment
 from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, PER_UTTERANCE, format_cmvn_opts
 from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.objectives.nnet2 import Nnet2Options
 from orchestrator.objectives.nnet2.egs import TRANSITIONS
 from orchestrator.objectives.nnet2.weights import reordered
+from orchestrator.optimizers import NaturalSgdOptions
 from orchestrator.options import Options
 
 
 def preconditioning_of(options: Options) -> dict[str, int | float]:
+    own = NaturalSgdOptions.of(options)
     return {
-        "RankIn": options.precondition_rank_in,
-        "RankOut": options.precondition_rank_out,
-        "UpdatePeriod": options.update_period,
-        "NumSamplesHistory": options.num_samples_history,
-        "Alpha": options.alpha,
-        "MaxChangePerSample": options.max_change_per_sample,
+        "RankIn": own.precondition_rank_in,
+        "RankOut": own.precondition_rank_out,
+        "UpdatePeriod": own.update_period,
+        "NumSamplesHistory": own.num_samples_history,
+        "Alpha": own.alpha,
+        "MaxChangePerSample": own.max_change_per_sample,
     }
 
 
@@ -32,11 +35,13 @@ def write_kaldi_model(experiment: Experiment, egs: Path, options: Options) -> No
     nnet2 = Nnet2(transitions, shape, reordered(shape, model.tensors, for_kaldi=True))
     rate = options.final_effective_lrate * options.num_jobs_final
     write_nnet2(experiment.kaldi_model, nnet2, rate, preconditioning_of(options))
-    write_text(experiment.root / CMVN_OPTS, f"{format_cmvn_opts(options.cmvn, options.norm_vars)}\n")
+    write_text(
+        experiment.root / CMVN_OPTS, f"{format_cmvn_opts(options.cmvn, Nnet2Options.of(options).norm_vars)}\n"
+    )
 
 
 def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
-    assert options.ali
+    ali, _ = Nnet2Options.of(options).kaldi_dirs()
     write_kaldi_model(experiment, experiment.egs, options)
     cmvn_opts = experiment.root / CMVN_OPTS
     if options.cmvn == "utterance":
@@ -48,8 +53,8 @@ def export_nnet2(experiment: Experiment, options: Options) -> list[Path]:
         say(f"To feed the model in Kaldi, use `apply-cmvn-sliding $(cat {cmvn_opts})`, as sid/'s scripts do.")
     written = [experiment.kaldi_model, cmvn_opts]
     for name in ("tree", "phones.txt"):
-        if (options.ali / name).exists():
+        if (ali / name).exists():
             with atomic_writer(experiment.root / name) as stream:
-                stream.write((options.ali / name).read_bytes())
+                stream.write((ali / name).read_bytes())
             written.append(experiment.root / name)
     return written

@@ -13,6 +13,7 @@ from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.features.extract import matrix_shape
 from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.kaldi.alignments import alignment_files
 from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, cmvn_of_model, format_cmvn_opts
@@ -20,6 +21,8 @@ from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.matrix import Matrix
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
+from orchestrator.objectives import Rehearsal, Sources
+from orchestrator.objectives.nnet2 import Nnet2Options
 from orchestrator.options import Options, default_of
 from orchestrator.recipe.resolve import Inputs, data_dir_of
 from orchestrator.stages import facts
@@ -33,9 +36,10 @@ _SHAPE_OPTIONS = (
 _CLEARLY_NEARER = 4
 
 
-class KaldiRecipe:
+class KaldiRecipe(Sources):
     def __init__(self, options: Options, inputs: Inputs) -> None:
-        assert options.ali and options.lang
+        self._own = own = Nnet2Options.of(options)
+        ali, lang = own.kaldi_dirs()
         self._options, self._sets, self._experiment = options, inputs.sets, locate(options)
         for name, utterances in inputs.sets.items():
             if not utterances[0].features:
@@ -44,25 +48,25 @@ class KaldiRecipe:
                 )
                 raise InputError(data_dir_of(options, name), None, problem)
         self.given = {
-            name: read_given(data_dir_of(options, name), utterances, options.online_ivector_dir, options.cmvn)
+            name: read_given(data_dir_of(options, name), utterances, own.online_ivector_dir, options.cmvn)
             for name, utterances in inputs.sets.items()
         }
-        self.transitions = read_transition_model(options.ali / "final.mdl")
+        self.transitions = read_transition_model(ali / "final.mdl")
         labels = [
-            *alignment_files(options.ali),
-            options.ali / "final.mdl",
-            options.lang / "phones/silence.csl",
+            *alignment_files(ali),
+            ali / "final.mdl",
+            lang / "phones/silence.csl",
         ]
         self._files = {facts.ALIGNMENTS: labels}
-        if options.graph:
-            self._files[facts.KALDI_GRAPH] = [options.graph / "HCLG.fst", options.graph / "words.txt"]
+        if own.graph:
+            self._files[facts.KALDI_GRAPH] = [own.graph / "HCLG.fst", own.graph / "words.txt"]
         for path in (path for paths in self._files.values() for path in paths if not path.is_file()):
             raise InputError(path, None, "no such file. Check the path.")
-        for directory in filter(None, (options.lang, options.graph)):
-            _check_phones(directory / "phones.txt", options.ali / "phones.txt")
+        for directory in filter(None, (lang, own.graph)):
+            _check_phones(directory / "phones.txt", ali / "phones.txt")
         if options.init_model:
             self._files[facts.INIT_MODEL] = [options.init_model]
-            self._check_init_model(options.init_model, options.ali)
+            self._check_init_model(options.init_model, ali)
 
     def facts(self, digests: Digests) -> dict[str, str]:
         found = {name: digest_lines(map(digests.of(paths).get, paths)) for name, paths in self._files.items()}
@@ -71,7 +75,22 @@ class KaldiRecipe:
             found[facts.given_archives(name)] = digest_lines(given.ivectors.values())
         if self._options.init_model:
             self._check_input(self._options.init_model, found[facts.INIT_MODEL])
+        self._warn_of_idle_options()
         return found
+
+    def archives(self) -> dict[str, list[Path]]:
+        places = {
+            name: (*own.statistics.values(), *own.ivectors.values()) for name, own in self.given.items()
+        }
+        return {
+            facts.given(name): list(map(Path, {MatrixLocation.parse(each).path for each in own}))
+            for name, own in places.items()
+        }
+
+    def rehearsal(self) -> Rehearsal:
+        first, ivectors = self._sets[TRAIN][0], self.given[TRAIN].ivectors
+        ivector_dim = matrix_shape(ivectors[first.id], first)[1] if ivectors else 0
+        return Rehearsal(self.transitions.num_pdfs, ivector_dim, label_bytes=2)
 
     def _given_fact(self, name: str, digests: Digests) -> str:
         """Features that were once indexed with a `cmvn.scp` also serve a model that has no use for it."""
@@ -99,7 +118,7 @@ class KaldiRecipe:
         if not (fault := self._unlike_input):
             return
         options, before = self._options, read_facts(self._experiment) or {}
-        now = {facts.INIT_MODEL: digest, "cmvn": options.cmvn, "norm_vars": options.norm_vars}
+        now = {facts.INIT_MODEL: digest, "cmvn": options.cmvn, "norm_vars": self._own.norm_vars}
         if not (
             before.get("num_epochs") and self._experiment.models.exists() and now.items() <= before.items()
         ):
@@ -107,16 +126,14 @@ class KaldiRecipe:
         warn(f"{path}: {fault} {self._experiment.root} goes on as it began, so give another exp= too.")
 
     def _find_unlike_input(self, path: Path, model: Nnet2) -> str | None:
-        ours = format_cmvn_opts(self._options.cmvn, self._options.norm_vars)
+        ours = format_cmvn_opts(self._options.cmvn, self._own.norm_vars)
         if (path.parent / "final.mat").exists():
             return (
                 "the final.mat beside it says that it was trained with --feat-type lda, which korch does "
                 "not have. Give a model of raw features."
             )
         stated, sample = cmvn_of_model(path), sample_features(self._sets[TRAIN])
-        trained = kind_of_model(
-            {**model.shape, "norm_vars": self._options.norm_vars, **stated}, model.tensors
-        )
+        trained = kind_of_model({**model.shape, "norm_vars": self._own.norm_vars, **stated}, model.tensors)
         if unlike := mismatch(trained, kind_of_features(sample)):
             return f"it {unlike}. Give the features that it was trained on."
         if stated:
@@ -133,7 +150,7 @@ class KaldiRecipe:
             )
         return None
 
-    def warn_of_idle_options(self) -> None:
+    def _warn_of_idle_options(self) -> None:
         options = self._options
         idle = [name for name in _SHAPE_OPTIONS.split() if getattr(options, name) != default_of(name, "ce")]
         if idle and options.init_model:
