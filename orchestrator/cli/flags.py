@@ -1,5 +1,6 @@
 """Options on the command line, in Kaldi's spelling or in Snakemake's."""
 
+import argparse
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,29 @@ def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             raise KorchError(f"{word} lacks its value. Write it as {word} VALUE.")
         flags[name.replace("-", "_")] = value if equals else words.popleft()
     return flags, others
+
+
+def parser_of_run_options(usage: str, description: str) -> argparse.ArgumentParser:
+    """What it does not know goes to `parse_options`."""
+    parser = argparse.ArgumentParser(
+        "korch", usage, description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--configfile", metavar="FILE", help="options in YAML or JSON")
+    parser.add_argument(
+        "--config", action="store_true", help="may stand before the options, as for snakemake"
+    )
+    return parser
+
+
+def parse_options(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """As `parse_flags`, and also `some_name=VALUE`."""
+    flags, words = parse_flags(arguments)
+    pairs = [
+        word
+        for word in words
+        if "=" in word and word.split("=")[0].isidentifier() and not Path(word).exists()
+    ]
+    return flags | dict(pair.split("=", 1) for pair in pairs), [word for word in words if word not in pairs]
 
 
 def dashed(name: str) -> str:

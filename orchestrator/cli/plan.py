@@ -4,40 +4,37 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from orchestrator.cli.flags import Machine, parse_flags
+from orchestrator.cli.flags import Machine, parse_options, parser_of_run_options
 from orchestrator.errors import KorchError
 
 if TYPE_CHECKING:
     from orchestrator.recipe.resolve import ResolvedOptions
     from orchestrator.stages.forecast import Forecast
 
-USAGE = """usage: korch plan [--cores N] [--resources gpu=N] [--configfile FILE] [--config] [NAME=VALUE]...
-       korch plan nnet2 [--OPTION VALUE]... DATA LANG ALI EXP
-
-Shows the schedule, disk, memory and time of a run, with advice, and changes nothing. It takes the options
-of the `snakemake` or `korch nnet2` line that you mean to run; --some-name VALUE stands for some_name=VALUE.
-
-  --no-measure   leave out what takes a few seconds on one slot to find: time, memory and checkpoints"""
+_USAGE = """korch plan [--cores N] [--resources gpu=N] [--configfile FILE] [--config] [NAME=VALUE]...
+       korch plan nnet2 [--OPTION VALUE]... DATA LANG ALI EXP"""
+_DESCRIPTION = """Shows the schedule, disk, memory and time of a run, with advice, and changes nothing.
+It takes the options of the `snakemake` or `korch nnet2` line that you mean to run.
+--some-name VALUE stands for some_name=VALUE."""
 
 _Command = Callable[[Mapping[str, object]], str]
 
 
 def main(arguments: list[str]) -> int:
-    if {"-h", "--help"} & set(arguments):
-        print(USAGE)
-        return 0
+    parser = parser_of_run_options(_USAGE, _DESCRIPTION)
+    parser.add_argument("--no-measure", action="store_true", help="leave out time, memory and checkpoints")
+    given, words = parser.parse_known_args(arguments)
     from orchestrator.cli.kaldi_script import read_script_call
     from orchestrator.stages.forecast import Forecast
 
-    words = [word for word in arguments if word != "--no-measure"]
     command: _Command
     if words[:1] == ["nnet2"]:
-        call = read_script_call(words[1:])
+        call = read_script_call([word for word in arguments if word != "--no-measure"][1:])
         options, machine, notes, command = call.options, call.machine, call.notes, call.command
     else:
-        (options, machine, command), notes = _read_snakemake_line(words), []
+        (options, machine, command), notes = _read_snakemake_line(words, given.configfile), []
     forecast = Forecast(options, machine.cores, machine.gpus)
-    for label, text in _rows(forecast, measure=len(words) == len(arguments)):
+    for label, text in _rows(forecast, measure=not given.no_measure):
         print(f"{label:<10} {text}", flush=True)
     for note in (*notes, *forecast.objections()):
         print(f"\nnote: {note}")
@@ -46,19 +43,16 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _read_snakemake_line(words: list[str]) -> tuple["ResolvedOptions", Machine, _Command]:
+def _read_snakemake_line(words: list[str], file: str | None) -> tuple["ResolvedOptions", Machine, _Command]:
     from orchestrator.recipe.command_line import as_in_a_run
     from orchestrator.recipe.resolve import resolve_options
 
-    flags, pairs = parse_flags([word for word in words if word != "--config"])
-    machine, file = Machine.take_from(flags), flags.pop("configfile", None)
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise KorchError(
-                f"{pair!r} is not an option. Write NAME=VALUE, or begin with `korch plan nnet2`."
-            )
-        flags[name] = value
+    flags, others = parse_options(words)
+    if others:
+        raise KorchError(
+            f"{others[0]!r} is not an option. Write NAME=VALUE, or begin with `korch plan nnet2`."
+        )
+    machine = Machine.take_from(flags)
 
     def command(changes: Mapping[str, object]) -> str:
         config = [f"{name}={value}" for name, value in {**flags, **changes}.items()]
