@@ -69,7 +69,9 @@ def check_inputs(
     if words:
         assert spelling
         said = set().union(*listed.vocabularies.values())
-        lexicon = words.gaps.roughly_filled(words.lexicon, said) if spelling.path else spelling.lexicon(said)
+        lexicon = words.gaps.roughly_filled(words.lexicon, said)
+        if not (spelling.path or said <= lexicon.pronunciations.keys()):
+            lexicon = spelling.lexicon(said)
         problems.warnings += words.lexicon.skipped
         check_case(listed, words, problems)
         if spelling.guesses:

@@ -151,7 +151,8 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
     if not spelling.path and not CharacterOptions.of(options).alphabet and train:
         _check_derived_alphabet(options, inputs, problems)
     is_unreadable = inputs.lm and not words.of_model
-    if is_unreadable or (options.search == "greedy" and not spelling.path):
+    has_nothing_to_cover = not inputs.lm and len(inputs.sets) == 1
+    if is_unreadable or has_nothing_to_cover or (options.search == "greedy" and not spelling.path):
         return
     source = "the language model" if inputs.lm else "the lexicon" if spelling.path else "the training text"
     known = set(words.of_model) if inputs.lm else inputs.vocabularies[TRAIN]

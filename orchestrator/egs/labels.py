@@ -1,5 +1,6 @@
 """A transcript's labels, and whether its audio has room for them."""
 
+from array import array
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,7 +17,7 @@ class Speller:
         # Every worker holds all labels, so they get the smallest type that will do.
         self._type = np.min_scalar_type(len(label_of))
         self._encoded = {
-            word: np.array([label_of[unit] for unit in ways[0]], self._type).tobytes()
+            word: array(self._type.char, map(label_of.__getitem__, ways[0])).tobytes()
             for word, ways in lexicon.pronunciations.items()
         }
 

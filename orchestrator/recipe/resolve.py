@@ -5,6 +5,7 @@ import runpy
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.text import TextForm, vocabulary_of
+from orchestrator.corpus.text import TextForm
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
@@ -202,6 +203,8 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
         form = _text_form(options, corpus, sets[TRAIN])
         if (dev := read(parts_of(options.dev)) if options.dev else corpus.dev) is not None:
             sets[DEV] = dev
+        if holds_out := dev is None and not problems.errors:
+            sets[TRAIN], sets[DEV] = hold_out(sets[TRAIN], options.dev_fraction)
         tests = {name: read([path]) for name, path in named.items()} or corpus.tests
         if taken := {TRAIN, DEV}.intersection(tests):
             raise KorchError(
@@ -211,11 +214,6 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
         vocabularies: dict[str, set[str]] = {}
         for name, utterances in (sets | tests).items():
             sets[name], vocabularies[name] = form.apply(utterances)
-        whole = sets, vocabularies
-        if holds_out := dev is None and not problems.errors:
-            parts = dict(zip((TRAIN, DEV), hold_out(sets[TRAIN], options.dev_fraction), strict=True))
-            sets = parts | {name: sets[name] for name in tests}
-            vocabularies = vocabularies | {name: vocabulary_of(part) for name, part in parts.items()}
         spelling = None
         if objective.has_words:
             with problems.noting():
@@ -226,8 +224,16 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
     estimated = not objective.has_words or options.lm_order or options.search == "greedy"
     lm = None if estimated else options.lm or corpus.lm
     inputs = Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
-    listed = dataclasses.replace(inputs, sets=whole[0], vocabularies=whole[1])
-    return dataclasses.replace(inputs, whole=listed) if holds_out else inputs
+    return dataclasses.replace(inputs, whole=_rejoined(inputs)) if holds_out else inputs
+
+
+def _rejoined(inputs: Inputs) -> Inputs:
+    sets, vocabularies = dict(inputs.sets), dict(inputs.vocabularies)
+    # A single utterance is on both sides.
+    if (dev := sets.pop(DEV)) != sets[TRAIN]:
+        sets[TRAIN] = sorted(sets[TRAIN] + dev, key=attrgetter("id"))
+    vocabularies[TRAIN] = vocabularies[TRAIN] | vocabularies.pop(DEV)
+    return dataclasses.replace(inputs, sets=sets, vocabularies=vocabularies)
 
 
 def _text_form(options: Options, corpus: Corpus, train: list[Utterance]) -> TextForm:

@@ -93,7 +93,9 @@ def spell(words: Iterable[str], alphabet: Sequence[str], unspaced: bool = False)
     known, spellings = set(alphabet), {}
     # Text without spaces has a closed vocabulary: any character may be said.
     for word in sorted({*words, *filter(needs_no_space, alphabet if unspaced else ())}):
-        units = [unit for each in characters_of(word) for unit in ([each] if each in known else each)]
+        units: Sequence[str] = word
+        if not word.isalnum():
+            units = [unit for each in characters_of(word) for unit in ([each] if each in known else each)]
         if known.issuperset(units):
             spellings[word] = [tuple(units) if unspaced and needs_no_space(word) else (*units, WORD_END)]
     return Lexicon(spellings, (*alphabet, WORD_END), unspaced)

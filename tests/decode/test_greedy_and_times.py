@@ -46,6 +46,19 @@ def test_an_lms_words_are_spelled_and_timed_without_the_space(tmp_path, capsys):
         prepare_search(Options(), Spelling(alphabet="AC"), tmp_path / "lm", [["CA"]], tmp_path)
 
 
+@pytest.mark.parametrize("search", ["beam", "greedy"])
+def test_thousands_of_characters_without_spaces_make_a_small_graph_and_are_timed(tmp_path, search):
+    spelling = Spelling(
+        alphabet=["o", "k", "[noise]", *map(chr, range(0x4E00, 0x4E00 + 2000))], unspaced=True
+    )
+    prepare_search(Options(search=search), spelling, None, [["一", "丁", "ok", "[noise]"]] * 2, tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1e6
+    searcher = Searcher(tmp_path, 16, 100) if search == "beam" else GreedySearcher(tmp_path)
+    said = spoken(spelling.lexicon([]), "一 一 丁 - 丁 o k <space> 七 [noise] <space>")
+    expected = [("一", 0, 2), ("丁", 2, 3), ("丁", 4, 5), ("ok", 5, 7), ("七", 8, 9), ("[noise]", 9, 10)]
+    assert searcher.timed(said, PLAIN) == expected
+
+
 def test_an_estimated_lm_uses_its_context_and_knows_the_whole_lexicon(tmp_path):
     (tmp_path / "lexicon").write_text("TO t u\nTWO t u\nGO g o\nONE w n\nRARE r\n")
     spelling = Spelling("phones", str(tmp_path / "lexicon"))
