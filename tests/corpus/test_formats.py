@@ -126,7 +126,7 @@ def long(tmp_path):
     ("names", "first", "second"),
     [
         ("start;end", "0;1.5", "10;12"),
-        ("Start Time (s);End Time (s)", ";1,5", "10,0;12s"),
+        ("Start Time (s);End Time (s)", "0;1,5", "10,0;12s"),
         ("begin_time;end_time", "0:00;00:00:01,500", "0 days 00:00:10;0:12.000"),
         ("offset;duration", "0;1.5", "10;2"),
         ("onset;offset", "0;1.5", "10;12"),
@@ -263,6 +263,7 @@ def test_a_set_is_named_after_its_directory_or_its_file_without_the_suffix(tmp_p
         ('[\n{"wav": "clips/a.wav", "txt": "x"},\n', "list:2: expected an array .* Is the file whole"),
         ("audio_file|said|speaker_name\na.wav|x|s", "list:1: no column is known as the text"),
         ("sound,text\na.wav,x", "list:1: no column is known as the audio, among sound, text"),
+        ("path,start,end,text\na.wav,NaN,1,x", "list:2: start is missing"),
         ("path,start,end,text\na.wav,2,1,x", "list:2: the row runs from 2 to 1"),
         ("path,start_time,text\na.wav,2021-03-04,x", "list:2: start_time is 2021-03-04.* rename the column"),
         (

@@ -117,7 +117,7 @@ class _Manifest:
         cells = [""] * len(names)
         for place in places:
             value = entry[names[place]]
-            if place in (columns.audio, columns.text) or type(value) in (str, int):
+            if type(value) is str or place in (columns.audio, columns.text):
                 cells[place] = _string(entry, names[place])
             elif value is not None:
                 cells[place] = str(value)
@@ -201,7 +201,7 @@ def _string(entry: _Entry, key: str) -> str:
     if type(value := entry[key]) not in (str, int):
         raise ValueError(f"{key} is {json.dumps(value)[:60]}. Write it as text, in quotes.")
     # JSON can spell what no text file holds.
-    if "\0" in (text := str(value)) or text.encode(errors="replace").decode() != text:
+    if "\0" in (text := str(value)) or not (text.isascii() or text.encode(errors="replace").decode() == text):
         raise ValueError(f"{key} holds a NUL or half of a surrogate pair. Remove it.")
     return text
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter, eq
 
 from orchestrator.corpus.problems import Problems
@@ -10,6 +10,7 @@ from orchestrator.corpus.text import compose
 from orchestrator.corpus.utterance import Utterance, spelt_alike
 
 _SAME_SECONDS = 0.001
+_BESIDE_NAMES = attrgetter(*(each.name for each in fields(Utterance)[2:]))
 
 
 @dataclass
@@ -47,13 +48,15 @@ def _told_apart(utterances: list[Utterance]) -> list[Utterance]:
     folders = defaultdict(set)
     for each in utterances:
         if counts[each.id] > 1:
-            folders[each.id].add(os.path.dirname(each.audio or ""))
+            folders[each.id].add((each.audio or "").rpartition("/")[0] or "/")
     shared = {key: len(os.path.commonpath(list(own))) for key, own in folders.items() if len(own) > 1}
 
     def renamed(each: Utterance) -> Utterance:
-        below = os.path.dirname(each.audio or "")[shared[each.id] :]
+        below = (each.audio or "").rpartition("/")[0][shared[each.id] :]
         key = as_id("-".join([*filter(None, below.split("/")), each.id]))
-        return replace(each, id=key, speaker=key if each.speaker == each.id else each.speaker)
+        speaker = key if each.speaker == each.id else each.speaker
+        # `replace` takes three times as long.
+        return Utterance(key, speaker, *_BESIDE_NAMES(each))
 
     return [renamed(each) if each.id in shared else each for each in utterances]
 

@@ -130,6 +130,8 @@ class Clip(NamedTuple):
             duration = 0
         if (end and end <= start) or (start and times.end and cells[times.end.place].strip() in ("0", "0.0")):
             raise ValueError(f"the row runs from {start:g} to {end:g}. Give an end after the start.")
+        if end and not start and times.start and cells[times.start.place].strip().lower() in _NO_TIME:
+            raise ValueError(f"{times.start.name} is missing, though the row has an end. Fill it in.")
         # As in NeMo, a duration of 0 is the rest of the file.
         end = end or (start + duration if duration and not times.end else math.inf)
         return cls(audio, line, side, times, start, end, duration)
@@ -196,8 +198,9 @@ def settle_segments(path: Path, clips: Sequence[Clip]) -> Iterator[Segment]:
     headers = _Headers()
     unclear = [each for each in clips if each.times and not each.times.unit]
     usual = _find_unit(path, unclear, headers)
-    uses = Counter(each.audio for each in clips if each.times and not each.times.is_nemo)
-    alone = [each for each in clips if each.times and uses[each.audio] == 1 and each.end < math.inf]
+    timed = [each for each in clips if each.times and not each.times.is_nemo]
+    uses = Counter(each.audio for each in timed)
+    alone = [each for each in timed if uses[each.audio] == 1 and each.end < math.inf]
     may_be_cut = any(
         headers.is_all_of_its_file(each, (each.times and each.times.unit) or usual)
         for each in sample_of(alone, _SAMPLED_ROWS)
