@@ -69,7 +69,7 @@ def _read_headers(
     files: dict[str, Utterance] = {}
     costly: dict[str, Utterance] = {}
     for each in utterances:
-        if source := each.features or each.audio:
+        if (source := each.features or each.audio) and source not in files:
             is_costly = each.features or is_pipe(source) or source.endswith(SLOW_SUFFIXES)
             (costly if is_costly else files).setdefault(source, each)
     stride = -(-len(costly) // most_costly) if most_costly and costly else 1

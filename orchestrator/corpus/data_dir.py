@@ -167,9 +167,9 @@ def _read_clips(texts: Table[Any], problems: Problems, *, needed: bool) -> dict[
 
     def parse_segment(line: str) -> _Clip:
         recording, segment, channel = _parse_segment(line)
-        if recording not in recordings:
-            recording = spellings().get(compose(recording), recording)
-        audio, _, side = recordings.get(recording, _NO_AUDIO)
+        if not (clip := recordings.get(recording)):
+            clip = recordings.get(spellings().get(compose(recording), recording), _NO_AUDIO)
+        audio, _, side = clip
         if not audio and needed and not recordings.lists(recording):
             raise ValueError(f"its recording {recording} is not in {recordings.path}. Add it there.")
         return _Clip(
