@@ -2,12 +2,20 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+transcripts: list[Path] = []
+"""Files that get each line too."""
 
 
 def say(message: str) -> None:
     # One write, so that the lines of parallel jobs do not interleave.
     sys.stderr.write(f"korch: {message}\n")
     sys.stderr.flush()
+    for path in transcripts:
+        with suppress(OSError), path.open("a", errors="backslashreplace") as stream:
+            stream.write(f"{message}\n")
 
 
 def warn(message: str) -> None:

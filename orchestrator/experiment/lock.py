@@ -18,6 +18,8 @@ from orchestrator.experiment.paths import Experiment
 
 # Tells a job which run it belongs to.
 _OWNER_VARIABLE = "KORCH_RUN"
+# So a run has one name in all of its experiments.
+_BEGAN = time.strftime("%F %T")
 
 _POLL_SECONDS = 0.1
 # A job's look at the run lock holds it for an instant.
@@ -134,7 +136,7 @@ class Ownership:
             if self._run_is_elsewhere() and not self._falls_silent(lock):
                 return False
             self.dismiss_jobs()
-        self._name = f"process {os.getpid()} on {socket.gethostname()} since {time.strftime('%F %T')}"
+        self._name = f"process {os.getpid()} on {socket.gethostname()} since {_BEGAN}"
         try:
             with self._owner.open("x") as stream:
                 stream.write(self._name)

@@ -74,6 +74,9 @@ class Experiment:
     def queue_logs(self) -> Path:
         return self.logs / "queue"
 
+    def step_log(self, step: str) -> Path:
+        return self.logs / "steps" / f"{step}.log"
+
     @property
     def mail(self) -> Path:
         """Messages to and from the workers in a cluster's queue."""

@@ -3,8 +3,9 @@
 import codecs
 import difflib
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,25 @@ from typing import Any
 import yaml
 
 from orchestrator.base.console import warn
+from orchestrator.corpus.formats import parts_of
 from orchestrator.errors import KorchError
-from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.paths import Experiment, lender_of
 from orchestrator.options import option_fields
 from orchestrator.recipe.config_file import names_in_file, read_config
 
+_SECTION = "korch"
 _SETS = {"train", "dev", "test"}
 _PATHS = {name for name, field in option_fields().items() if "Path" in str(field.annotation)}
+# What korch reads in a folder that an option names.
+_IN_FOLDERS = {
+    **dict.fromkeys(_SETS, ("text", "wav.scp", "utt2spk", "segments", "feats.scp", "cmvn.scp")),
+    "init_model": ("final.safetensors", "final.mdl"),
+    "egs_dir": ("stamps/egs.all.done",),
+    "ali": ("final.mdl", "num_jobs"),
+    "graph": ("HCLG.fst",),
+    "lang": ("words.txt", "phones.txt"),
+    "online_ivector_dir": ("ivector_online.scp",),
+}
 
 
 def check_arguments(arguments: Sequence[str], resources: Iterable[str]) -> None:
@@ -45,6 +58,31 @@ def check_typed(arguments: Sequence[str], typed: Mapping[str, Any]) -> None:
             raise KorchError(f"Snakemake reads {name}={text} as {value}. Write {name}=./{text}.")
 
 
+def korch_options(config: Mapping[str, Any], typed: Collection[str], code: str) -> dict[str, Any]:
+    """All but the user's own keys: those that their `code` reads, and a file's keys beside `korch:`."""
+
+    def is_read(key: str) -> bool:
+        name = re.escape(str(key))
+        looked_up = rf"""config(\[|\.get\()\s*["']?{name}\b(?!["']\]\s*=[^=])"""
+        return bool(re.search(rf"""{looked_up}|["']{name}["'] (not )?in config|dpath=["']{name}\b""", code))
+
+    section = config.get(_SECTION, {})
+    if not isinstance(section, Mapping):
+        raise KorchError(f"{_SECTION}: holds korch's options. Write each on a line below it, as name: value.")
+    names = [name for name in config if _SECTION not in config or name in typed]
+    known, others = option_fields(), (_SECTION, "pathvars")
+    flat = {name: config[name] for name in names if name in known or not (name in others or is_read(name))}
+    return {**section, **flat}
+
+
+def paths_read(values: Mapping[str, Any]) -> Iterator[tuple[Path, Sequence[str]]]:
+    """The paths that the options name, whether they exist or not, and what may be read inside each."""
+    for name in _PATHS - {"exp"}:
+        for given in filter(None, value if isinstance(value := values.get(name), list) else [value]):
+            for path in parts_of(Path(str(given))):
+                yield lender_of(path) if name == "egs_dir" else path, _IN_FOLDERS.get(name, ())
+
+
 def experiment_of(configfiles: Iterable[Path], typed: Mapping[str, Any]) -> dict[str, str]:
     """An experiment's own `config.yaml` means that experiment, wherever it has been moved or copied to."""
     owners = [(Experiment(Path(path).parent), Path(path)) for path in configfiles]
@@ -64,7 +102,7 @@ def as_in_a_run(configfile: str | None, typed: Mapping[str, str]) -> tuple[dict[
     if not configfile:
         return values, {}
     path = Path(configfile)
-    stored = read_config(path)
+    stored = korch_options(read_config(path), (), "")
     if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         warn(f"{path} is in UTF-16, which Snakemake cannot read. Save it as UTF-8 before a run.")
     return stored | values | experiment_of([path], typed), files_of_options([path], typed)

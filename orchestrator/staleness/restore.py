@@ -1,5 +1,8 @@
 """Brings back training that was set aside, once the egs show that it would be done the same again."""
 
+import os
+from contextlib import suppress
+
 from orchestrator.base.console import say
 from orchestrator.base.files import copy_file, link_file
 from orchestrator.experiment.checkpoints import Checkpoints
@@ -69,4 +72,8 @@ def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: F
             # Training that is through may have been cut into other blocks.
             name = LAST_BLOCK if step.is_block and not theirs.read(step.name) else step.name
             if theirs.read(name):
+                # A user's rule goes by the times, and may have read another model's result since.
+                for path in step.outputs:
+                    with suppress(FileNotFoundError):
+                        os.utime(kept.place_of(path, experiment))
                 ours.restore(step.name, kept, name)

@@ -8,16 +8,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.settings import CommonSettings, ExecutorSettingsBase
 
 from orchestrator.errors import KorchError, explain
-
-if TYPE_CHECKING:
-    from orchestrator.stages.queueing import Queueing
 
 # Between looks at the jobs' logs. The scheduler is asked far less often.
 _LOOK_SECONDS = 0.25
@@ -49,20 +46,22 @@ class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
 
 
 class Executor(RemoteExecutor):  # type: ignore[misc]
-    def __post_init__(self) -> None:
-        self._queueing: Queueing = self.workflow.globals["korch"].queueing
-
     def run_job(self, job: Any) -> None:
-        # Rules that a user has added to the Snakefile run as under any other executor.
-        command = job.shellcmd if job.name in self._queueing.steps else self.format_job_exec(job)
+        queueing, step = self.workflow.korch.queueing_for(job.name)
+        active = SubmittedJobInfo(job, aux={"failures": queueing.failures})
+        outputs = [Path(str(path)) for path in job.output]
         try:
-            submission = self._queueing.submit(job.name, command, [Path(str(path)) for path in job.output])
+            if step:
+                submission = queueing.submit(step.name, job.shellcmd, outputs, gpu=queueing.needs_gpu(step))
+            else:
+                # A user's rule runs as under any other executor.
+                name, gpu = f"{job.name}.{job.jobid}", bool(job.resources.get("gpu"))
+                submission = queueing.submit(name, self.format_job_exec(job), outputs, gpu=gpu)
         except (KorchError, OSError) as error:
-            self._fail(SubmittedJobInfo(job), error)
+            self._fail(active, error)
         else:
-            self.report_job_submission(
-                SubmittedJobInfo(job, aux={"submission": submission}), register_job=False
-            )
+            active.aux["submission"] = submission
+            self.report_job_submission(active)
 
     async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         for active in active_jobs:
@@ -89,5 +88,5 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         return bool(self.workflow.scheduler.failed) and not self.workflow.execution_settings.keep_going
 
     def _fail(self, active: Any, error: KorchError | OSError) -> None:
-        self._queueing.failures.append(explain(error))
-        self.report_job_error(active)
+        active.aux["failures"].append(explain(error))
+        self.report_job_error(active, msg=f"{explain(error)}\n")

@@ -1,48 +1,23 @@
-import sys
-from functools import partial
+# The targets of one experiment. The rules of its steps, in steps.smk, follow once the workflow is parsed.
+from orchestrator.options import STAGES as _STAGES
+from orchestrator.workflow.hooks import add_experiment as _add_experiment
 
-from orchestrator.options import STAGES
-from orchestrator.workflow.driver import Driver
-
-korch = Driver(workflow, config)
-
-
-onstart:
-    korch.take_over_signals()
+_korch = _add_experiment(workflow, config)
 
 
 rule all:
+    """Every stage, up to the scores and the report."""
     input:
-        partial(korch.target_inputs, STAGES[-1]),
+        _korch.through(_STAGES[-1]),
     localrule: True
 
 
-for stage in STAGES:
+for _stage in _STAGES:
 
     rule:
+        """This stage and those before it."""
         name:
-            stage
+            _stage
         input:
-            partial(korch.target_inputs, stage),
+            _korch.through(_stage),
         localrule: True
-
-
-for step in korch.steps:
-
-    rule:
-        name:
-            step.name
-        input:
-            partial(korch.step_inputs, step),
-        output:
-            korch.stamp(step),
-        localrule: step.light
-        threads: korch.threads(step)
-        resources:
-            gpu=korch.gpus(step),
-        params:
-            python=sys.executable,
-            exp=korch.exp,
-        # Until a job has its own handler, Ctrl-C would show a traceback. It notices the run's end anyway.
-        shell:
-            "trap '' INT; exec {params.python:q} -P -m orchestrator.workflow.job {params.exp:q} {rule:q} {threads}"

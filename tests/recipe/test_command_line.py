@@ -2,7 +2,7 @@ import pytest
 from snakemake.cli import parse_config
 
 from orchestrator.errors import KorchError
-from orchestrator.recipe.command_line import check_typed
+from orchestrator.recipe.command_line import check_typed, korch_options
 from orchestrator.recipe.resolve import resolve_options
 
 
@@ -34,3 +34,24 @@ def test_an_experiment_named_alone_is_not_handed_to_the_default_recipe(finished,
     with pytest.raises(KorchError, match=r"not made by the digits recipe.*--configfile exp/tiny/config.yaml"):
         resolve_options({"exp": "exp/tiny", "stage": "train"})
     assert resolve_options({"exp": "exp/tiny", "recipe": "digits"}).recipe == "digits"
+
+
+@pytest.mark.parametrize(
+    ("code", "is_the_users"),
+    [
+        ('config["num_epoch"]', True),
+        ("config.get( 'num_epoch', 3)", True),
+        ('"train {config[num_epoch]}"', True),
+        ('"num_epoch" in config', True),
+        ('config["num_epochs"]', False),
+        ('config["num_epoch"] = 3', False),
+        ('config: {"num_epoch": 3}', False),
+    ],
+)
+def test_a_key_is_the_users_only_if_their_code_reads_it(code, is_the_users):
+    assert ("num_epoch" not in korch_options({"num_epoch": 3}, [], code)) == is_the_users
+
+
+def test_a_section_leaves_a_files_other_keys_to_the_user_but_not_those_that_are_typed():
+    config = {"korch": {"seed": 1, "stage": 2}, "train": "mine", "notes": "mine", "stage": 5, "sede": 3}
+    assert korch_options(config, ["stage", "sede"], "") == {"seed": 1, "stage": 5, "sede": 3}

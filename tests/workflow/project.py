@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
@@ -80,6 +81,10 @@ class Project:
     @property
     def exp(self):
         return self.directory / self.options["exp"]
+
+    def add_rules(self, text):
+        with (self.directory / "Snakefile").open("a") as snakefile:
+            snakefile.write(f"\n{textwrap.dedent(text)}\n")
 
     def command(self, *arguments, cores=2, **options):
         merged = {**self.options, **options}

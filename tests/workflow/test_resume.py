@@ -34,14 +34,17 @@ def paused_at(project, job, *arguments, long=(), **options):
 
 def test_stage_n_killed_half_way_loses_only_the_short_jobs_of_one_iteration(finished, reference):
     before = len(finished.records())
-    driver = paused_at(finished, "9.4", "combine", stage=8, cores=1, long=["9.1", "9.3"])
+    # Snakemake locks the output of a user's rule, which must not stand in the way either.
+    finished.add_rules('rule mine:\n input: "exp/tiny/final.safetensors"\n output: touch("mine")')
+    driver = paused_at(finished, "9.4", "mine", stage=8, cores=1, long=["9.1", "9.3"])
     wait_until(lambda: (finished.records()[-1]["iteration"], finished.records()[-1]["job"]) == (9, 3))
     wait_until((finished.exp / "train/9.safetensors").exists)
     driver.kill()
     wait_until(lambda: not finished.processes(), 30)
     assert not (finished.exp / "final.safetensors").exists()
 
-    assert "training carries on from iteration 9" in finished.run("combine")
+    assert "training carries on from iteration 9" in finished.run("mine")
+    assert (finished.directory / "mine").exists()
     redone = sorted((record["iteration"], record["job"]) for record in finished.records()[before:])
     once = [(r["iteration"], r["job"]) for r in reference.records() if r["iteration"] >= 8]
     assert redone == sorted([*once, (9, 2)])

@@ -85,7 +85,7 @@ def test_bad_input_gets_a_short_error_before_any_job(project, options, message):
 
 def test_the_snakefile_and_the_help_do_not_import_torch():
     commands = "from orchestrator.cli import export, main, score, transcribe"
-    code = f"import sys, orchestrator.workflow.driver; {commands}; print(*sys.modules)"
+    code = f"import sys, orchestrator.workflow.hooks; {commands}; print(*sys.modules)"
     assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 

@@ -1,0 +1,75 @@
+"""A step as a job of its own: its log, and how it fails."""
+
+import os
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.base.console import say, transcripts
+from orchestrator.errors import DamagedFileError, KorchError, explain
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stamps import Stamps
+from orchestrator.slots import joblog
+from orchestrator.slots.process import ONE_THREAD
+from orchestrator.stages.lending import locate
+from orchestrator.stages.run_plan import EXIT_REPORTED, RunPlan, report_failure
+from orchestrator.stages.step import Context
+from orchestrator.stages.visibility import await_inputs
+
+
+def main(root: str, name: str, threads: str) -> int:
+    # Before numpy loads. Snakemake sets them to `threads`, which no step means for its BLAS.
+    os.environ.update(ONE_THREAD)
+    experiment = Experiment(Path(root))
+    try:
+        with Ownership(experiment).serve(), _logging(experiment, name):
+            await_inputs(experiment, name)
+            plan = RunPlan.read(experiment)
+            Context(locate(plan.options), plan, name, int(threads)).run()
+    except KeyboardInterrupt:
+        return 130
+    except (KorchError, OSError) as error:
+        return _fail(experiment, name, explain(error) + _discard_if_damaged(experiment, error))
+    return 0
+
+
+@contextmanager
+def _logging(experiment: Experiment, name: str) -> Iterator[None]:
+    """The rule's log has what the step said, and then what it wrote or why it failed."""
+    log, start = experiment.step_log(name), time.monotonic()
+    joblog.write_header(log, f"{name} of {experiment.root}, on {os.uname().nodename}")
+    transcripts.append(log)
+    try:
+        yield
+    except BaseException as error:
+        cause = explain(error) if isinstance(error, KorchError | OSError) else traceback.format_exc()
+        status, remark = (130, "Stopped") if isinstance(error, KeyboardInterrupt) else (1, f"Failed: {cause}")
+        raise
+    else:
+        status, remark = 0, "\n# ".join(f"Wrote {path}" for path in Stamps(experiment).products(name))
+    finally:
+        with suppress(OSError):
+            joblog.write_footer(log, status, time.monotonic() - start, remark)
+
+
+def _discard_if_damaged(experiment: Experiment, error: Exception) -> str:
+    """A file can rot without a change to its times. Once it is gone, the next run sees that it is needed."""
+    if not isinstance(error, DamagedFileError):
+        return ""
+    path = Path(error.path).resolve()
+    if not path.is_relative_to(experiment.root.resolve()):
+        return ". Make it again with stage=features in the experiment that it belongs to."
+    path.unlink(missing_ok=True)
+    return ". Run the same command again, and it will be rebuilt."
+
+
+def _fail(experiment: Experiment, name: str, message: str) -> int:
+    try:
+        report_failure(experiment, name, message)
+    except OSError:
+        say(f"error: {message}")
+        return 1
+    return EXIT_REPORTED
