@@ -22,8 +22,7 @@ from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.measure import Cost, measure
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import StoredEgs
-from orchestrator.egs.pieces import Pieces
-from orchestrator.egs.sections import Section
+from orchestrator.egs.pieces import Pieces, Section
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.features import layout
 from orchestrator.features.config import FeatureConfig

@@ -15,7 +15,7 @@ from orchestrator.corpus.container import Header
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sources import SLOW_SUFFIXES, is_pipe
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.egs.labels import Speller
+from orchestrator.egs.index import Speller
 from orchestrator.errors import InputError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape

@@ -12,7 +12,7 @@ from orchestrator.options.core import SpeechOptions, StepOptions
 
 if TYPE_CHECKING:
     from orchestrator.decode.graph import Topology
-    from orchestrator.egs.labels import Speller
+    from orchestrator.egs.index import Speller
     from orchestrator.experiment.digests import Digests
     from orchestrator.features.store import FeatureSet
     from orchestrator.recipe.resolve import Inputs
@@ -116,7 +116,7 @@ class Objective(Part):
         return usual
 
     def speller(self, lexicon: "Lexicon") -> "Speller":
-        from orchestrator.egs.labels import Speller
+        from orchestrator.egs.index import Speller
 
         return Speller(lexicon)
 

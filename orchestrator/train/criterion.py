@@ -8,27 +8,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from orchestrator.base.tensors import Array
-from orchestrator.experiment.model_file import read_model
+from orchestrator.base.tensors import Array, TensorFile
+from orchestrator.errors import KorchError
+from orchestrator.experiment.model_file import read_model, weights_of
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network, network_options
 from orchestrator.networks.base import Network, PlainNetwork, output_dim
 from orchestrator.options import Options
 from orchestrator.recipe.init_model import network_file
+from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, collate
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.examples import Examples, Utterances
 from orchestrator.train.tasks import ExamplesTask, InitTask, MeasureTask
-from orchestrator.train.transfer import transfer
 
 Loss = Callable[[Tensor, Minibatch], Tensor]
 Model = tuple[dict[str, Any], dict[str, Array]]
 """Its description and its weights."""
 
 _FRAMES_PER_PHONE = 10
+
+
+def transfer(
+    source: TensorFile, description: Mapping[str, Any], fresh: Mapping[str, Array], place: Path
+) -> tuple[dict[str, Array], int]:
+    """The weights, and how many outputs have kept theirs."""
+    theirs, trained = source.fields["network"], weights_of(source)
+    if theirs["feature_dim"] != description["feature_dim"]:
+        raise KorchError(
+            f"init_model={place} takes features of {theirs['feature_dim']} dimensions, and the data has "
+            f"{description['feature_dim']}. Give the features that it was trained on."
+        )
+    new, old = (OBJECTIVES[each["objective"]].output_names(each) for each in (description, theirs))
+    row_of = {name: row for row, name in enumerate(old)}
+    new_rows = [row for row, name in enumerate(new) if name in row_of]
+    old_rows = [row_of[new[row]] for row in new_rows]
+    # A tensor belongs to the outputs if its shape follows their number.
+    others = build_network({**description, "spare_outputs": 2}).state_dict()
+    weights = {}
+    for name, tensor in fresh.items():
+        axes = [axis for axis, size in enumerate(others[name].shape) if size != tensor.shape[axis]]
+        if name not in trained or _without(axes, trained[name]) != _without(axes, tensor):
+            raise KorchError(
+                f"init_model={place} has no {name} of shape {list(tensor.shape)}. "
+                f"Go back to the source of {description['model']} that it was trained with."
+            )
+        if not axes:
+            weights[name] = trained[name]
+            continue
+        weights[name] = tensor.copy()
+        if all(tensor.shape[axis] == output_dim(description) for axis in axes):
+            target, origin = (
+                np.ix_(*(rows if axis in axes else range(size) for axis, size in enumerate(tensor.shape)))
+                for rows in (new_rows, old_rows)
+            )
+            weights[name][target] = trained[name][origin]
+    return weights, len(new_rows)
+
+
+def _without(axes: list[int], tensor: Array) -> list[int]:
+    return [size for axis, size in enumerate(tensor.shape) if axis not in axes]
 
 
 class Criterion:

@@ -7,8 +7,7 @@ import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.egs.index import Egs
-from orchestrator.egs.pieces import Pieces, evenly_spaced, in_length_order
-from orchestrator.egs.sections import Section
+from orchestrator.egs.pieces import Pieces, Section, evenly_spaced, in_length_order
 from orchestrator.networks.base import Network
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.minibatch import Minibatch, read_ahead, read_minibatch

@@ -1,21 +1,24 @@
 """The numerators that the egs store, and those that a worker makes for egs that have none."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from orchestrator.base.tensors import write_tensors
-from orchestrator.egs.index import FORMAT_VERSION, StoredEgs
+from orchestrator.egs.index import FORMAT_VERSION
 from orchestrator.errors import DamagedFileError
-from orchestrator.objectives.lfmmi.batches import supervision_reader
+from orchestrator.objectives.lfmmi.batches import ChainCriterion
 from orchestrator.objectives.lfmmi.egs import write_graph_maker
 from orchestrator.objectives.lfmmi.numerators import write_numerators
+from orchestrator.options import Options
 from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
-from orchestrator.runtime.minibatch import collate
+from orchestrator.train.tasks import ExamplesTask
 from tests.chain.test_sums import graph_maker
 
-SETTINGS = {"leaky_hmm_coefficient": 0.1, "l2_regularize": 0.0, "xent_regularize": 0.1}
+OPTIONS = Options(objective="lfmmi", l2_regularize=0.0)
 # The last has more states than a byte can number.
 TRANSCRIPTS = [[0, 1], [], [2], [1, 0, 0], [0, 1] * 60]
 
@@ -35,12 +38,13 @@ def write_egs(directory, speeds=1):
 
 
 def read(directory, examples):
-    lane, egs = Lane(Device("cpu")), StoredEgs(directory, "train").select(np.array(examples))
-    plain = collate(
-        [np.zeros((1, 1), np.float32)] * len(examples), [np.zeros(0)] * len(examples), 1, lane.device
+    lane, task = Lane(Device("cpu")), ExamplesTask(options=OPTIONS, egs=directory, features=directory)
+    lane.features = lambda *_: SimpleNamespace(
+        dim=1, frames_of=lambda _: 1, read_into=lambda _, out: out.fill(0)
     )
-    supervise = supervision_reader(lane, SETTINGS | {"egs": str(directory)}, "train", egs)
-    return supervise(plain, np.arange(len(examples))[::-1]).tensors()
+    network = SimpleNamespace(description={}, subsampling=1, margins=(0, 0))
+    source = ChainCriterion.examples(lane, task, network, "train")
+    return source._reader(source.egs.select(np.array(examples)))(np.arange(len(examples))[::-1]).tensors()
 
 
 def test_stored_numerators_are_those_made_from_the_words(tmp_path):

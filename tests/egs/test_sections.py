@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from benchmarks.large_corpus import repeat_features
 from orchestrator.base import columns
 from orchestrator.base.tensors import write_tensors
-from orchestrator.egs import sections
+from orchestrator.egs import pieces
 from orchestrator.egs.index import read_egs
-from orchestrator.egs.sections import Section
+from orchestrator.egs.pieces import Section
 from orchestrator.experiment.model_file import read_model
 from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network
@@ -26,7 +26,7 @@ from orchestrator.train.tasks import ExamplesTask
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 60), st.integers(0, 3))
 def test_the_sections_of_an_epoch_share_out_its_pieces_and_examples(corpus, per_epoch, most, epoch):
-    with mock.patch.object(sections, "MOST_EXAMPLES", most):
+    with mock.patch.object(pieces, "MOST_EXAMPLES", most):
         held = [Section.holding(epoch * per_epoch + k, corpus, per_epoch, 0) for k in range(per_epoch)]
         distinct = list(dict.fromkeys(section for section, _ in held))
         assert held == [(each, epoch * each.pieces + k) for each in distinct for k in range(each.pieces)]
@@ -39,7 +39,7 @@ def test_the_sections_of_an_epoch_share_out_its_pieces_and_examples(corpus, per_
 def test_a_section_spans_the_corpus_and_changes_with_the_epoch():
     first, later = (Section.holding(piece, 1_000_000, 1250, 0)[0].examples() for piece in (0, 1250))
     assert abs(np.bincount(first // 100_000) - len(first) / 10).max() < 100
-    assert len(first) <= sections.MOST_EXAMPLES and len(np.intersect1d(first, later)) < len(first) / 10
+    assert len(first) <= pieces.MOST_EXAMPLES and len(np.intersect1d(first, later)) < len(first) / 10
 
 
 def examples_of(exp):
@@ -52,7 +52,7 @@ def examples_of(exp):
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(sections, "MOST_EXAMPLES", 7)
+    monkeypatch.setattr(pieces, "MOST_EXAMPLES", 7)
     monkeypatch.setattr(columns, "BLOCK_BYTES", 16)
 
 
@@ -78,7 +78,7 @@ def test_an_epoch_in_sections_has_each_aligned_frame_once(kaldi_project, low_lim
 
 
 def test_a_job_takes_no_more_memory_in_a_corpus_ten_times_as_large(finished, monkeypatch):
-    monkeypatch.setattr(sections, "MOST_EXAMPLES", 480)
+    monkeypatch.setattr(pieces, "MOST_EXAMPLES", 480)
     monkeypatch.setattr(columns, "BLOCK_BYTES", 4096)
     # How far the reader has got by the time of the peak is a matter of chance.
     monkeypatch.setattr("orchestrator.train.examples.read_ahead", lambda *_: ())

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from orchestrator.egs.pieces import Pieces
-from orchestrator.runtime.buckets import MOST_BUCKETS, Buckets
+from orchestrator.runtime.graphs import MOST_BUCKETS, Buckets
 
 
 def minibatch(rows, frames, depth=3):

@@ -1,10 +1,13 @@
 """Wraps the module, so that a job with it is as pure a function as with korch's own networks."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +17,29 @@ from orchestrator.errors import KorchError
 from orchestrator.networks.base import Dropout, PlainNetwork, output_dim
 from orchestrator.networks.user.loading import blaming, load_class
 from orchestrator.networks.user.protocol import check_behaviour, check_logits, check_state
-from orchestrator.networks.user.seeding import seeded
+
+# A user's code draws on the global generators, which jobs that share a card have in common.
+_TURN = threading.RLock()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """One thread at a time has the generators of torch, numpy and Python, and leaves them as they were."""
+    cards = [device] if device and device.type == "cuda" else []
+    with _TURN, torch.random.fork_rng(devices=cards):
+        states = random.getstate(), np.random.get_state()
+        # On the CPU torch reads only 32 bits of a seed.
+        seed %= 2**32
+        torch.default_generator.manual_seed(seed)
+        if cards:
+            torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 class UserNetwork(PlainNetwork):

@@ -11,7 +11,7 @@ from orchestrator.options import Options, Section, option
 
 if TYPE_CHECKING:
     from orchestrator.decode.graph import Topology
-    from orchestrator.egs.labels import Speller
+    from orchestrator.egs.index import Speller
     from orchestrator.features.store import FeatureSet
     from orchestrator.staleness.run import Run
     from orchestrator.units.lexicon import Lexicon

@@ -7,8 +7,7 @@ import numpy as np
 
 from orchestrator.base.console import say
 from orchestrator.base.tensors import Array
-from orchestrator.egs.index import write_egs
-from orchestrator.egs.labels import Speller
+from orchestrator.egs.index import Speller, write_egs
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.store import FeatureSet
 from orchestrator.objectives.lfmmi import ChainOptions
