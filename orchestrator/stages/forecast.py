@@ -2,32 +2,22 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from orchestrator.corpus.audio import estimate_seconds
-from orchestrator.corpus.sampling import sampled_sum
-from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.features.extract import estimate_bytes, matrix_shape
+from orchestrator.features.extract import matrix_shape
 from orchestrator.recipe.resolve import ResolvedOptions, needs_download
-from orchestrator.registry import OBJECTIVES
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.pool import Job, SlotRequest
 from orchestrator.stages.pools import open_pool
 from orchestrator.staleness.run import Run
+from orchestrator.staleness.space import Sizes
 from orchestrator.train.advice import Advice, Slots, advise, waves
 from orchestrator.train.plan import Amounts, plan_for
 from orchestrator.train.tasks import MeasureTask
-
-if TYPE_CHECKING:
-    from orchestrator.objectives import Rehearsal
-
-_FLOAT_BYTES = 4
 
 
 class Cost(NamedTuple):
@@ -49,11 +39,11 @@ class Forecast:
         self._run = run = Run(options)
         self.fit, self._gpus = run.fit, gpus
         self._options = options = run.options
-        self._frames = {name: self._estimate_frames(name, each) for name, each in run.inputs.sets.items()}
+        self._sizes = Sizes(run)
         train = run.inputs.sets[TRAIN]
         self.copies = copies = 1 if train[0].features else len(options.speeds)
         self.amounts = Amounts(
-            len(train) * copies, self._frames[TRAIN], 0 if options.dev else self._frames[DEV]
+            len(train) * copies, self._sizes.frames(TRAIN), 0 if options.dev else self._sizes.frames(DEV)
         )
         self.plan = plan_for(options, self.amounts)
 
@@ -78,24 +68,11 @@ class Forecast:
 
     def disk(self, cost: Cost | None) -> dict[str, int]:
         """Bytes at the fullest moment, by their use."""
-        options, run = self._options, self._run
-        own = [name for name in run.inputs.sets if not (options.egs_dir and name in (TRAIN, DEV))]
-        sizes = {
-            "features": sum(
-                estimate_bytes(run.inputs.sets[name], run.feature_config, options.speeds_of(name))
-                for name in own
-            )
-        }
-        if self._rehearsal.label_bytes and not options.egs_dir:
-            sizes["egs"] = self._rehearsal.label_bytes * (self._frames[TRAIN] + self._frames[DEV])
+        sizes = self._sizes.written_by(self._run.steps)
         if cost:
-            sizes["checkpoints"] = cost.model_bytes * self.plan.most_models_on_disk(
-                options.preserve_model_interval
-            )
-        if decoded := run.outline.scored(options):
-            outputs = sum(self._frames[name] for name in decoded) // options.frame_subsampling_factor
-            sizes["decoding"] = outputs * self._rehearsal.units * _FLOAT_BYTES
-        return sizes
+            models = self.plan.most_models_on_disk(self._options.preserve_model_interval)
+            sizes["checkpoints"] = cost.model_bytes * models
+        return {use: sizes[use] for use in ("features", "egs", "checkpoints", "decoding") if use in sizes}
 
     def free_bytes(self) -> int:
         root = self._run.experiment.root.absolute()
@@ -112,8 +89,8 @@ class Forecast:
             tempfile.TemporaryDirectory(prefix="korch-") as folder,
             open_pool(Experiment(Path(folder)), "plan", request, None) as pool,
         ):
-            if self._rehearsal.write:
-                self._rehearsal.write(Path(folder))
+            if self._sizes.rehearsal.write:
+                self._sizes.rehearsal.write(Path(folder))
             outcomes = [
                 outcome
                 for iteration in ([turn - 1, last] if turn else [last])
@@ -135,7 +112,7 @@ class Forecast:
         run = self._run
         first = run.inputs.sets[TRAIN][0]
         dim = matrix_shape(first.features, first)[1] if first.features else run.feature_config.dim
-        ivector_dim = self._rehearsal.ivector_dim
+        ivector_dim = self._sizes.rehearsal.ivector_dim
         return MeasureTask(
             options=self._options,
             egs=egs,
@@ -145,27 +122,8 @@ class Forecast:
             frames_per_job=self.plan.frames // self.plan.pieces_per_epoch,
             feature_dim=dim + ivector_dim,
             ivector_dim=ivector_dim,
-            units=self._rehearsal.units,
+            units=self._sizes.rehearsal.units,
         )
-
-    @cached_property
-    def _rehearsal(self) -> "Rehearsal":
-        return OBJECTIVES[self._options.objective].rehearsal(self._run)
-
-    def _estimate_frames(self, name: str, utterances: Sequence[Utterance]) -> int:
-        config = self._run.feature_config
-        # A frame needs a whole window, so an utterance has a few less than its duration would hold.
-        lost = (
-            float(config["frame-length"]) / float(config["frame-shift"]) - 0.5 if config["snip-edges"] else 0
-        )
-
-        def frames(each: Utterance) -> float:
-            if each.features:
-                return matrix_shape(each.features, each)[0]
-            whole = estimate_seconds(each) / config.frame_shift_seconds
-            return sum(max(0, whole / speed - lost) for speed in self._options.speeds_of(name))
-
-        return round(sampled_sum(frames, utterances))
 
 
 def _count_gpus(*, optional: bool) -> int:

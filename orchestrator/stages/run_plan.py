@@ -42,6 +42,8 @@ class RunPlan:
     ledger: Ledger | None
     lists: str = ""
     """The `digest_lists` of the sets, if the data stage is to run."""
+    decoding_bytes: int = 0
+    """What the checkpoints have to leave free."""
 
     @cached_property
     def steps(self) -> dict[str, Step]:
@@ -62,6 +64,7 @@ class RunPlan:
             "feature_config": asdict(self.feature_config),
             "gpus": self.gpus,
             "lists": self.lists,
+            "decoding_bytes": self.decoding_bytes,
             "enrolment": self.ledger and asdict(self.ledger),
         }
         write_record(self.path(experiment), FORMAT_VERSION, fields)
@@ -78,6 +81,7 @@ class RunPlan:
             fields["gpus"],
             fields["enrolment"] and Ledger.from_fields(fields["enrolment"]),
             fields["lists"],
+            fields["decoding_bytes"],
         )
 
 

@@ -134,5 +134,6 @@ def _train(context: Context, plan: "TrainingPlan", pool: "Pool", end: int) -> in
     due = max(path.stat().st_mtime for path in awaited if path.exists())
     accountant = Accountant(experiment, context.timesheet, due=due, queued=context.plan.ledger is not None)
     with evaluator, show_progress(plan.schedule, evaluator.latest) as report:
-        Trainer(experiment, options, plan, pool, evaluator, accountant).train(end, report)
+        trainer = Trainer(experiment, options, plan, pool, evaluator, accountant, context.plan.decoding_bytes)
+        trainer.train(end, report)
     return evaluator.stopped_at()

@@ -59,10 +59,11 @@ def _by_features(then: Facts, now: Facts, same: set[str], *, strict: bool) -> Fa
 def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: Facts) -> None:
     """The checkpoints and their records, and the later results that still stand."""
     checkpoints, steps = Checkpoints(kept.models), list(plan.steps.values())
-    for path in [*map(checkpoints.model, checkpoints.kept()), kept.best]:
-        link_file(path, experiment.place_of(path, kept))
+    # The records go first, since they tell korch's checkpoints from a user's files.
     for path in [*kept.records(), *kept.training_logs()]:
         copy_file(path, experiment.place_of(path, kept), durable=path.suffix != ".log")
+    for path in [*map(checkpoints.model, checkpoints.kept()), kept.best]:
+        link_file(path, experiment.place_of(path, kept))
     options = plan.options.model_copy(update={"stage": None})
     pending = Surveyor(kept, options, seen, Digests()).survey(steps).pending
     sync_folders(experiment.models)

@@ -16,13 +16,12 @@ from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.scp import relocate
 from orchestrator.monitor.run_state import forget_last_run
-from orchestrator.options import Stage
+from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
 from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts
-from orchestrator.stages.features import extract
 from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.lending import borrowed_files, check_fit, locate
 from orchestrator.stages.position import position
@@ -36,7 +35,7 @@ from orchestrator.staleness.own_files import OwnFiles
 from orchestrator.staleness.previous import as_fitted_before, vacancy
 from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
-from orchestrator.staleness.survey import Survey, Surveyor
+from orchestrator.staleness.survey import Survey, Surveyor, owes_to_training
 from orchestrator.units.alphabet import CharacterOptions
 from orchestrator.units.lexicon import PhoneOptions
 
@@ -120,7 +119,7 @@ class Run:
         if not survey.pending:
             return
         self._check_what_is_new(survey)
-        self._check_space(survey)
+        reserved = self._check_space(survey)
         if self.fit.fresh:
             say(f"defaults {self.fit.describe()}")
         self._own_files.claim()
@@ -132,7 +131,15 @@ class Run:
             spelling = replace(spelling, guessed=str(self.experiment.guesses))
         lists = digest_lists(self.inputs.sets) if DATA in survey.pending else ""
         orders = RunPlan(
-            self.options, self.outline, spelling, self.inputs.lm, self.feature_config, gpus, ledger, lists
+            self.options,
+            self.outline,
+            spelling,
+            self.inputs.lm,
+            self.feature_config,
+            gpus,
+            ledger,
+            lists,
+            reserved,
         )
         orders.write(self.experiment)
 
@@ -163,7 +170,8 @@ class Run:
                 yield from (f"  {line}" for line in rest if line.startswith("Warning"))
 
     def _pin(self, survey: Survey) -> None:
-        files = dict(self._files)
+        # The lender may have finished or begun anew since.
+        files = self._files | {BORROWED: [*self._files[BORROWED], *borrowed_files(self.experiment)]}
         for what, paths in self.sources.archives().items() if self.sources else ():
             files[what] = [*files.get(what, ()), *paths]
         steps = [step for step in self.steps if step.name in survey.pending]
@@ -185,18 +193,21 @@ class Run:
         self._preflight.check(heard, _MOST_COSTLY_SOURCES, held_out=True)
         self._problems.raise_errors()
 
-    def _check_space(self, survey: Survey) -> None:
-        shards = [step for step in self.steps if step.work is extract and step.name in survey.pending]
-        if not shards:
-            return
-        from orchestrator.features.extract import estimate_bytes
+    def _check_space(self, survey: Survey) -> int:
+        """Returns the bytes that training has to leave for decoding."""
+        # Imported late, since it needs numpy.
+        from orchestrator.staleness.space import Sizes
 
-        size = 0
-        for name in {step.set for step in shards}:
-            own = [step for step in shards if step.set == name]
-            whole = estimate_bytes(self.inputs.sets[name], self.feature_config, self.options.speeds_of(name))
-            size += whole * len(own) // own[0].parts
-        require_space(self.experiment.root, size, "the features")
+        steps = steps_through(self.steps, STAGES[-1], self.options.exit_stage)
+        due, stamps = [step for step in steps if step.name in survey.pending], Stamps(self.experiment)
+        # What training leaves goes with it when it is set aside.
+        gone = (step for step in due if not (survey.replaces_model and owes_to_training(step)))
+        freed = sum(
+            path.stat().st_size for step in gone for path in stamps.products(step.name) if path.exists()
+        )
+        sizes = Sizes(self).written_by(due)
+        require_space(self.experiment.root, sizes, freed)
+        return sizes.get("decoding", 0)
 
     def _protect_users_files(self) -> None:
         root, options = self.experiment.root, self.options

@@ -77,10 +77,11 @@ class Trainer:
         pool: Pool,
         watcher: Watcher,
         accountant: Accountant | None = None,
+        decoding_bytes: int = 0,
     ) -> None:
         """`accountant` has the timesheet that the pool fills in."""
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
-        self._watcher = watcher
+        self._watcher, self._decoding_bytes = watcher, decoding_bytes
         self._accountant = accountant or Accountant(experiment, Timesheet())
         self._checkpoints = Checkpoints(experiment.models)
         self._inputs: dict[str, Any] = {
@@ -176,7 +177,8 @@ class Trainer:
         models = self._plan.most_models_on_disk(self._options.preserve_model_interval)
         models -= len(list(self._checkpoints.directory.rglob("*.safetensors")))
         size = max(self._checkpoints.model(iteration).stat().st_size, self._plan.least_model_bytes)
-        require_space(self._checkpoints.directory, models * size, "the checkpoints")
+        sizes = {"checkpoints": max(models, 0) * size, "decoding": self._decoding_bytes}
+        require_space(self._checkpoints.directory, sizes)
 
     def _finished_jobs(self, iteration: int) -> dict[int, Record]:
         """The jobs of this iteration that an interrupted run has left whole."""
