@@ -58,7 +58,7 @@ class KeptWords:
     def entries(self) -> dict[str, list[tuple[str, ...]]]:
         """The pronunciations, unless `lexicon` can be read as one."""
         if self.lexicon == self.graph / GRAPH_FILE:
-            return self._old().pronunciations()
+            return self.old().pronunciations()
         found: dict[str, list[tuple[str, ...]]] = {}
         if self.lexicon == self.graph / SPELLINGS_FILE:
             for phones, word in read_record(self.graph / SPELLINGS_FILE, 1)["words"].items():
@@ -72,14 +72,14 @@ class KeptWords:
     def ngrams(self) -> Iterator[Ngram]:
         assert self.lm
         if self.lm.name == GRAPH_FILE:
-            return self._old().ngrams()
+            return self.old().ngrams()
         reader = ArpaReader(self.lm)
         return (each for order in range(len(reader.counts)) for each in reader.section(order + 1))
 
     def _first_of(self, *names: str) -> Path | None:
         return next(filter(Path.is_file, map(self.graph.joinpath, names)), None)
 
-    def _old(self) -> "OldGraph":
+    def old(self) -> "OldGraph":
         from orchestrator.experiment.migrate_graph import OldGraph
 
         tokens, words = (read_symbols(self.graph / name) for name in (TOKENS_FILE, WORDS_FILE))

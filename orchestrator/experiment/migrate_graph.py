@@ -1,4 +1,4 @@
-"""The first release kept no lexicon or language model beside a graph, so they are read back out of it."""
+"""The first release kept no lexicon, LM or tree beside a graph, so they are read back out of it."""
 
 import math
 from collections.abc import Iterator
@@ -44,6 +44,21 @@ class OldGraph:
         for word, units, *_ in sorted(self._spoken(self._unigrams)):
             found.setdefault(word, []).append(units)
         return found
+
+    def biphones(self, units: list[str]) -> list[tuple[int, int]]:
+        """Of LF-MMI, with `units` counted from 1. Silence after silence stands for one that no word has."""
+        phones, pdfs = [_SILENCE, *units], len(self._units) // 2
+        found, wanted = {}, range(len(phones), pdfs // 2)
+        for state in range(self._fst.num_states):
+            if len(found) == len(wanted):
+                break
+            # A unit is entered by its first pdf, and held by its second.
+            read = [(arc.ilabel - 1) % pdfs for arc in kaldifst.ArcIterator(self._fst, state) if arc.ilabel]
+            before = next((self._units[pdf + 1] for pdf in read if pdf % 2), _SILENCE)
+            for pdf in read:
+                if pdf % 2 == 0 and pdf // 2 in wanted:
+                    found[pdf // 2] = phones.index(before), phones.index(self._units[pdf + 1])
+        return [found.get(unit, (0, 0)) for unit in wanted]
 
     def ngrams(self) -> Iterator[Ngram]:
         """A history has n-grams of its own if it leads to another state than its shorter forms do."""

@@ -92,6 +92,13 @@ class InitModel:
             path, model.fields["network"], FeatureConfig(**features) if features else None, model.checksum
         )
 
+    def with_outputs(self) -> dict[str, Any]:
+        """The description. The first release did not say there what LF-MMI's outputs stand for."""
+        kept = words_of_model(self.path)
+        if "num_pdfs" not in self.description or "biphones" in self.description or not kept.lm:
+            return self.description
+        return self.description | {"biphones": kept.old().biphones(self.description["units"])}
+
     def handed_down(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The options that the model settles, unless they are `chosen`."""
         objective, model = (str(chosen.get(name, self.description[name])) for name in ("objective", "model"))
@@ -108,11 +115,11 @@ class InitModel:
                 f"init_model={self.path} has {' '.join(differing)}, and its weights fit nothing else. "
                 "Set the same, or leave those options out of the command and the recipe."
             )
-        objectives = OBJECTIVES[self.description["objective"]], OBJECTIVES[options.objective]
-        if not options.num_epochs and not all(each.output_names(self.description) for each in objectives):
-            raise KorchError(
-                "the outputs of an LF-MMI run start afresh, and need training. Raise num_epochs."
-            )
+        if not options.num_epochs and not (
+            self.description["objective"] == options.objective
+            and OBJECTIVES[options.objective].output_names(self.with_outputs())
+        ):
+            raise KorchError(f"the outputs of {self.path} start afresh, and need training. Raise num_epochs.")
 
     def check_features(self, ours: FeatureConfig) -> None:
         if (theirs := self.features) is None or theirs == ours:

@@ -26,7 +26,7 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
     if not options.egs_dir:
         depends = [*example_facts(TRAIN), *example_facts(DEV)]
         after = [*last_step(options, TRAIN), *last_step(options, DEV), *[GUESSES] * outline.guesses]
-        reads = [facts.LEXICON, facts.ALIGNMENTS]
+        reads = [facts.LEXICON, facts.ALIGNMENTS, facts.INIT_MODEL]
         yield Step(EGS, "egs", make_egs, depends, after, reads=reads, places=[experiment.egs])
 
 

@@ -31,7 +31,7 @@ SEARCH_FACTS = [*_GRAPH_FACTS, *names_in("search", "sweep")]
 def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterator[Step]:
     if options.decodes:
         after = [DATA, *[GUESSES] * outline.guesses]
-        reads = [facts.LEXICON, facts.LM, facts.KALDI_GRAPH]
+        reads = [facts.LEXICON, facts.LM, facts.KALDI_GRAPH, facts.INIT_MODEL]
         yield Step(GRAPH, "decode", make_graph, _GRAPH_FACTS, after, reads=reads, places=[experiment.graph])
 
 

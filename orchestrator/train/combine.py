@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.console import say
+import numpy as np
+
+from orchestrator.base.console import say, warn
+from orchestrator.base.tensors import TensorFile
+from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
 from orchestrator.experiment.paths import DEV, Experiment
@@ -14,6 +18,10 @@ from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.slots.pool import Job, Pool
 from orchestrator.train.merge import Mean
 from orchestrator.train.tasks import ValidateTask
+
+_SHARES_OF_THE_CHANGE = 0.125, 0.25, 0.5, 0.75
+# Of the dev objective, for each output frame.
+_NEGLIGIBLE_LOSS = 0.005
 
 
 def candidate_sizes(models: int) -> list[int]:
@@ -44,17 +52,59 @@ def best_mean(
             NETWORKS[options.model].after_merge(candidate := mean.value())
             write_model(checkpoints.candidate(mean.count), candidate, fields, durable=False)
 
-    jobs = [
-        validation(experiment, options, checkpoints.candidate(size), f"combine.{size}.log") for size in sizes
-    ]
-    objectives = {sizes[outcome.index]: outcome.result["objective"] for outcome in pool.run(jobs)}
-    best = max(sizes, key=lambda size: objectives[size] if math.isfinite(objectives[size]) else -math.inf)
-    chosen = read_model(checkpoints.candidate(best))
-    write_model(experiment.final, chosen.tensors, {**chosen.fields, "combined": best}, durable=True)
+    objectives = _measure(experiment, options, sizes, pool)
+    best = max(sizes, key=objectives.__getitem__)
     say(
         f"{experiment.final} is the mean of the last {best} of {late[-1]} models: "
         f"dev objective {objectives[best]:.4f}, against {objectives[1]:.4f} for the last alone"
     )
+    chosen = read_model(checkpoints.candidate(best))
+    if (
+        OBJECTIVES[options.objective].has_words
+        and options.init_model
+        and options.init_vocabulary
+        and late[-1]
+    ):
+        chosen = _near_first_model(experiment, options, chosen, objectives[best], pool)
+    write_model(experiment.final, chosen.tensors, {**chosen.fields, "combined": best}, durable=True)
+
+
+def _near_first_model(
+    experiment: Experiment, options: Options, tuned: TensorFile, objective: float, pool: Pool
+) -> TensorFile:
+    """Fine-tuning forgets what its data lacks, so only as much of its change is kept as the dev set needs."""
+    checkpoints = Checkpoints(experiment.models)
+    try:
+        first = read_model(checkpoints.model(0)).tensors
+    except DamagedFileError as error:
+        warn(f"{error}. So the final model keeps all that fine-tuning changed.")
+        return tuned
+    # Numbered past the means.
+    shares = dict(enumerate(_SHARES_OF_THE_CHANGE, options.max_models_combine + 1))
+    for number, share in shares.items():
+        weights = {
+            name: np.asarray(first[name] + share * (own - first[name])) if own.dtype.kind == "f" else own
+            for name, own in tuned.tensors.items()
+        }
+        write_model(checkpoints.candidate(number), weights, tuned.fields, durable=False)
+    objectives = _measure(experiment, options, list(shares), pool)
+    enough = max(objective, *objectives.values()) - _NEGLIGIBLE_LOSS
+    for number, share in shares.items():
+        if objectives[number] > enough:
+            say(
+                f"to forget little of init_model, it keeps {share:.0%} of what fine-tuning changed: "
+                f"dev objective {objectives[number]:.4f}"
+            )
+            return read_model(checkpoints.candidate(number))
+    return tuned
+
+
+def _measure(experiment: Experiment, options: Options, numbers: list[int], pool: Pool) -> dict[int, float]:
+    """The dev objective of each of these candidates."""
+    path = Checkpoints(experiment.models).candidate
+    jobs = [validation(experiment, options, path(number), f"combine.{number}.log") for number in numbers]
+    found = {numbers[outcome.index]: outcome.result["objective"] for outcome in pool.run(jobs)}
+    return {number: value if math.isfinite(value) else -math.inf for number, value in found.items()}
 
 
 def validation(experiment: Experiment, options: Options, model: Path, log: str) -> Job:

@@ -16,7 +16,7 @@ from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network, network_options
 from orchestrator.networks.base import Network, PlainNetwork, output_dim
 from orchestrator.options import Options
-from orchestrator.recipe.init_model import network_file
+from orchestrator.recipe.init_model import InitModel, network_file
 from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.device import Device
@@ -24,6 +24,7 @@ from orchestrator.runtime.minibatch import Minibatch, collate
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.examples import Examples, Utterances
 from orchestrator.train.tasks import ExamplesTask, InitTask, MeasureTask
+from orchestrator.units import WORD_END
 
 Loss = Callable[[Tensor, Minibatch], Tensor]
 Model = tuple[dict[str, Any], dict[str, Array]]
@@ -36,7 +37,8 @@ def transfer(
     source: TensorFile, description: Mapping[str, Any], fresh: Mapping[str, Array], place: Path
 ) -> tuple[dict[str, Array], int]:
     """The weights, and how many outputs have kept theirs."""
-    theirs, trained = source.fields["network"], weights_of(source)
+    theirs = InitModel(place, source.fields["network"], None, source.checksum).with_outputs()
+    trained = weights_of(source)
     if theirs["feature_dim"] != description["feature_dim"]:
         raise KorchError(
             f"init_model={place} takes features of {theirs['feature_dim']} dimensions, and the data has "
@@ -44,8 +46,12 @@ def transfer(
         )
     new, old = (OBJECTIVES[each["objective"]].output_names(each) for each in (description, theirs))
     row_of = {name: row for row, name in enumerate(old)}
-    new_rows = [row for row, name in enumerate(new) if name in row_of]
-    old_rows = [row_of[new[row]] for row in new_rows]
+    if WORD_END in theirs["units"]:
+        row_of = {name.swapcase(): row for name, row in row_of.items()} | row_of
+    # A unit in a new context starts as that unit alone.
+    origins = [row_of.get(name, row_of.get(name.rpartition(" ")[2])) for name in new]
+    new_rows = [row for row, origin in enumerate(origins) if origin is not None]
+    old_rows = [origin for origin in origins if origin is not None]
     # A tensor belongs to the outputs if its shape follows their number.
     others = build_network({**description, "spare_outputs": 2}).state_dict()
     weights = {}

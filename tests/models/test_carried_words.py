@@ -7,6 +7,7 @@ import tarfile
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
@@ -14,11 +15,13 @@ from orchestrator.decode.kept_words import KeptWords
 from orchestrator.decode.ngram import estimate_arpa
 from orchestrator.decode.symbols import GRAPH_FILE
 from orchestrator.decode.vocabulary import prepare_search
+from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model
 from orchestrator.inference import export_model
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs, resolve_options
 from orchestrator.staleness.run import Run
+from orchestrator.train import combine
 from orchestrator.units.alphabet import Spelling
 from orchestrator.units.lexicon import read_lexicon
 from tests.experiment.store_release import command
@@ -120,6 +123,43 @@ def test_units_and_words_outlast_two_fine_tunings(released, objective):
     tune("exported", "third")
     assert vocabulary("second") == vocabulary("third") == expected
     assert tune("second", "third") == []
+
+
+def test_a_chain_model_keeps_its_biphones_and_their_outputs(project, monkeypatch):
+    monkeypatch.chdir(project.directory)
+    project.options |= {"objective": "lfmmi", "num_epochs": 1, "bottleneck_dim": 4, "num_jobs_final": 2}
+    project.run_here(target="combine", min_biphone_count=2)
+    first = read_model(project.exp / "final.safetensors")
+    old = first.fields["network"]
+    found = KeptWords(project.exp / "graph").old().biphones(old["units"])
+    assert len(found) > 10 and list(map(list, found)) == old["biphones"]
+    tuning = {"init_model": "exp/tiny", "exp": "exp/tuned", "train": "data/test", "test": None}
+    project.run_here(target="combine", num_epochs=0, lexicon=None, lm=None, **tuning)
+    tuned = read_model(Path("exp/tuned/final.safetensors"))
+    np.testing.assert_equal(tuned.tensors["output.weight"], first.tensors["output.weight"])
+    for name, lender in (("a", "tiny"), ("b", "tuned")):
+        own = tuning if lender == "tuned" else {"init_model": "exp/tiny", "min_biphone_count": 2}
+        project.run_here(target="combine", **own | {"exp": name, "egs_dir": f"exp/{lender}"})
+        assert Path(name, "graph/tokens.txt").read_text() == (project.exp / "graph/tokens.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("objectives", "share"),
+    [([-0.104, -0.1, -0.1, -0.1], 0.125), ([-0.3, -0.1, -0.05, -0.05], 0.5), ([-0.5, -0.4, -0.3, -0.2], 1)],
+)
+def test_the_final_model_moves_no_further_than_the_dev_set_needs(released, monkeypatch, objectives, share):
+    """The last model alone has -0.1."""
+
+    def measure(_experiment, _options, numbers, _pool):
+        return dict(zip(numbers, [-0.1] if numbers == [1] else objectives, strict=True))
+
+    monkeypatch.setattr(combine, "_measure", measure)
+    tune("exp/ctc", "second", max_models_combine=1)
+    checkpoints = Checkpoints(Path("second/train"))
+    paths = checkpoints.model(0), checkpoints.model(checkpoints.kept()[-1]), Path("second/final.safetensors")
+    first, last, final = (read_model(path).tensors["output.weight"] for path in paths)
+    assert not np.allclose(first, last)
+    np.testing.assert_allclose(final, first + share * (last - first), atol=1e-6)
 
 
 def test_what_the_user_gives_takes_the_place_of_the_first_models(released):

@@ -1,20 +1,26 @@
 """Lattice-free MMI from a flat start, as in Kaldi's chain models."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from orchestrator.errors import KorchError
-from orchestrator.experiment.paths import TRAIN
-from orchestrator.objectives import Description, Objective, Rehearsal, Texts
+from orchestrator.experiment.paths import TRAIN, Experiment, lender_of
+from orchestrator.objectives import Description, Objective, Rehearsal, Sources, Texts
 from orchestrator.options import Options, Section, option
 
 if TYPE_CHECKING:
     from orchestrator.decode.graph import Topology
     from orchestrator.egs.index import Speller
+    from orchestrator.experiment.digests import Digests
     from orchestrator.features.store import FeatureSet
+    from orchestrator.recipe.resolve import Inputs
     from orchestrator.staleness.run import Run
     from orchestrator.units.lexicon import Lexicon
+
+
+_TOPOLOGY = "the chain topology"
 
 
 class ChainOptions(Section):
@@ -34,12 +40,20 @@ class ChainOptions(Section):
     xent_regularize: float = option(0.1, "train", "LF-MMI: the weight of the cross-entropy output.", ge=0)
 
 
+@dataclass
+class _InheritedTree(Sources):
+    topology: str
+
+    def facts(self, digests: "Digests") -> dict[str, str]:
+        return {_TOPOLOGY: self.topology}
+
+
 class Lfmmi(Objective):
     sections = *Objective.sections, ChainOptions
     module, has_kernel = "orchestrator.objectives.lfmmi.batches:ChainCriterion", True
     defaults = {"model": "tdnnf"}
     all_pronunciations = True
-    facts = {"the chain topology": "a pdf for a phone's first frame, and one for the rest"}
+    facts = {_TOPOLOGY: "a pdf for a phone's first frame, and one for the rest"}
 
     def check(self, options: Options) -> None:
         own = ChainOptions.of(options)
@@ -56,8 +70,28 @@ class Lfmmi(Objective):
         return int(2 * description["num_pdfs"])
 
     def output_names(self, description: Description) -> list[str]:
-        """None, as they belong to one run's tree."""
-        return []
+        from orchestrator.objectives.lfmmi.tree import biphone_names
+        from orchestrator.units import SILENCE_NAME
+
+        if "biphones" not in description:
+            return []
+        biphones = biphone_names(description["units"], description["biphones"])
+        units = [SILENCE_NAME, *description["units"], *map(" ".join, biphones)]
+        return [f"{unit}/{head + pdf}" for head in (0, 2) for unit in units for pdf in (0, 1)]
+
+    def read_sources(self, options: Options, inputs: "Inputs") -> Sources:
+        from orchestrator.experiment.stored_facts import read_facts
+        from orchestrator.recipe.init_model import InitModel
+
+        usual, topology = super().read_sources(options, inputs), self.facts[_TOPOLOGY]
+        if not (options.init_model and options.init_vocabulary):
+            return usual
+        if not options.egs_dir:
+            return _InheritedTree(
+                f"{topology}, with the biphones of {InitModel.read(options.init_model).checksum}"
+            )
+        known = read_facts(Experiment(lender_of(options.egs_dir))) or read_facts(Experiment(options.exp))
+        return _InheritedTree((known or {}).get(_TOPOLOGY, topology))
 
     def speller(self, lexicon: "Lexicon") -> "Speller":
         from orchestrator.objectives.lfmmi.egs import ChainSpeller
@@ -77,10 +111,13 @@ class Lfmmi(Objective):
         return write_chain_egs(folder, sets, texts, lexicon, options)
 
     def topology(self, lexicon: "Lexicon", text: Iterable[Sequence[str]], options: Options) -> "Topology":
+        from orchestrator.objectives.lfmmi.egs import inherited_biphones
         from orchestrator.objectives.lfmmi.topology import topology_of
         from orchestrator.objectives.lfmmi.tree import Tree
 
-        return topology_of(Tree.estimate(lexicon, text, ChainOptions.of(options)))
+        return topology_of(
+            Tree.estimate(lexicon, text, ChainOptions.of(options), inherited_biphones(options))
+        )
 
     def rehearsal(self, run: "Run") -> Rehearsal:
         """The measured steps train on the words of one transcript of the usual length."""

@@ -70,7 +70,8 @@ class ChainCriterion(Criterion):
         return chain_scores(logits, description.get("xent_score_weight", 0.0))
 
     def describe(self, egs: Path) -> dict[str, Any]:
-        return {"num_pdfs": read_graph_maker(egs).tree.num_pdfs}
+        tree = read_graph_maker(egs).tree
+        return {"num_pdfs": tree.num_pdfs, "biphones": [list(each) for each in tree.biphones]}
 
     def made_up_minibatch(
         self, task: MeasureTask, network: Network, device: Device, stretch: float

@@ -8,12 +8,14 @@ import numpy as np
 from orchestrator.base.console import say
 from orchestrator.base.tensors import Array
 from orchestrator.egs.index import Speller, write_egs
-from orchestrator.experiment.paths import TRAIN
+from orchestrator.experiment.paths import TRAIN, Experiment, lender_of
 from orchestrator.features.store import FeatureSet
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.objectives.lfmmi.numerators import write_numerators
+from orchestrator.objectives.lfmmi.tree import biphone_names
 from orchestrator.options import Options
+from orchestrator.recipe.init_model import InitModel
 from orchestrator.units.lexicon import Lexicon
 
 _GRAPHS_FILE = "chain.safetensors"
@@ -46,7 +48,9 @@ def write_chain_egs(
     written = []
     for name, features in sets.items():
         written += write_egs(directory, name, features, texts[name], lexicon, subsampling, speller)
-    maker = GraphMaker.estimate(lexicon, texts[TRAIN].values(), vocabulary, ChainOptions.of(options))
+    maker = GraphMaker.estimate(
+        lexicon, texts[TRAIN].values(), vocabulary, ChainOptions.of(options), inherited_biphones(options)
+    )
     graph, _ = maker.denominator()
     say(
         f"the chain model has {maker.tree.num_pdfs:,} pdfs, and its denominator graph "
@@ -55,6 +59,17 @@ def write_chain_egs(
     for name in sets:
         written += write_numerators(directory, name, maker)
     return [*written, write_graph_maker(directory, maker)]
+
+
+def inherited_biphones(options: Options) -> list[tuple[str, str]]:
+    """Those of the model that is fine-tuned, whose words need them. Borrowed egs have settled that."""
+    if not (options.init_model and options.init_vocabulary):
+        return []
+    if options.egs_dir:
+        tree = read_graph_maker(Experiment(lender_of(options.egs_dir)).egs).tree
+        return biphone_names(tree.phones[1:], tree.biphones)
+    first = InitModel.read(options.init_model).with_outputs()
+    return biphone_names(first["units"], first.get("biphones", ()))
 
 
 def write_graph_maker(directory: Path, maker: GraphMaker) -> Path:

@@ -64,11 +64,14 @@ class GraphMaker:
         text: Collection[Sequence[str]],
         vocabulary: Iterable[str],
         options: ChainOptions,
+        inherited: Iterable[Sequence[str]] = (),
     ) -> Self:
         """Labels will be places in `vocabulary`."""
         choices = word_choices(lexicon)
         lm = PhoneLm.estimate(choices, text, options.phone_lm_order, options.num_extra_lm_states)
-        return cls(Tree.estimate(lexicon, text, options), lm, [choices[word] for word in vocabulary])
+        return cls(
+            Tree.estimate(lexicon, text, options, inherited), lm, [choices[word] for word in vocabulary]
+        )
 
     def denominator(self) -> tuple[UnitGraph, Array]:
         """With each state's share of the training text's phones."""

@@ -1,5 +1,6 @@
 """Which unit stands for a phone after another. Unit u has pdf 2u for its first frame, then 2u + 1."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,14 @@ class Tree:
     """Each is the phone before, and the phone."""
 
     @classmethod
-    def estimate(cls, lexicon: Lexicon, text: Iterable[Sequence[str]], options: ChainOptions) -> Self:
+    def estimate(
+        cls,
+        lexicon: Lexicon,
+        text: Iterable[Sequence[str]],
+        options: ChainOptions,
+        inherited: Iterable[Sequence[str]] = (),
+    ) -> Self:
+        """The `inherited` biphones, by name, have units however rare they are."""
         phones = [SILENCE_NAME, *lexicon.units]
         if options.phone_context == "monophone":
             return cls(phones, [])
@@ -35,10 +43,14 @@ class Tree:
         for (before,), followers in PhoneLm.estimate(word_choices(lexicon), text, 2).counts.items():
             for phone in followers.keys() - {SILENCE, EDGE}:
                 contexts[phone][max(before, SILENCE)] += followers[phone]
-        frequent = []
+        number = {phone: place for place, phone in enumerate(phones)}
+        kept = {(number[a], number[b]) for a, b in inherited if a in number and number.get(b)}
+        frequent = [(-math.inf, *biphone) for biphone in kept]
         for phone, counts in contexts.items():
             shared = 0.0
             for count, before in sorted((count, before) for before, count in counts.items()):
+                if (before, phone) in kept:
+                    continue
                 # The phone's own unit needs data too, as it serves the contexts that training never saw.
                 if min(count, shared) < options.min_biphone_count:
                     shared += count
@@ -61,3 +73,8 @@ class Tree:
     @property
     def num_pdfs(self) -> int:
         return PDFS_PER_UNIT * (len(self.phones) + len(self.biphones))
+
+
+def biphone_names(units: Sequence[str], biphones: Iterable[Sequence[int]]) -> list[tuple[str, str]]:
+    phones = [SILENCE_NAME, *units]
+    return [(phones[before], phones[phone]) for before, phone in biphones]
