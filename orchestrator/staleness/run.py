@@ -179,8 +179,8 @@ class Run:
 
     def _check_what_is_new(self, survey: Survey) -> None:
         """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
-        if DATA in survey.pending or not {EGS, GRAPH}.isdisjoint(survey.pending):
-            unread = [name for name in self.inputs.sets if step_name("cmvn", name) in survey.pending]
+        unread = [name for name in self.inputs.sets if step_name("cmvn", name) in survey.pending]
+        if unread or not {DATA, EGS, GRAPH}.isdisjoint(survey.pending):
             if unread and DATA not in survey.pending:
                 from orchestrator.check.dimensions import check_dimensions
 
