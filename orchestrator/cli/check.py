@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 
+from orchestrator.base.garbage import without_cycles
 from orchestrator.base.wording import counted
 from orchestrator.cli.flags import parse_options, parser_of_run_options
 from orchestrator.errors import KorchError
@@ -22,6 +23,7 @@ examples: korch check train.csv test=test.csv alphabet=alphabet.txt lm=lm.arpa
 _SHOWN_OF_A_KIND = 3
 
 
+@without_cycles()
 def main(arguments: list[str]) -> int:
     parser = parser_of_run_options("korch check DATA [NAME=VALUE...] [FLAG...]", _DESCRIPTION)
     parser.add_argument("--lists-only", action="store_true", help="open no audio")
