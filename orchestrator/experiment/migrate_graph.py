@@ -48,7 +48,8 @@ class OldGraph:
     def biphones(self, units: list[str]) -> list[tuple[int, int]]:
         """Of LF-MMI, with `units` counted from 1. Silence after silence stands for one that no word has."""
         phones, pdfs = [_SILENCE, *units], len(self._units) // 2
-        found, wanted = {}, range(len(phones), pdfs // 2)
+        wanted = range(len(phones), pdfs // 2)
+        found: dict[int, tuple[int, int]] = {}
         for state in range(self._fst.num_states):
             if len(found) == len(wanted):
                 break
@@ -82,6 +83,7 @@ class OldGraph:
 
     def _spoken(self, state: int) -> Iterator[tuple[str, tuple[str, ...], float, int]]:
         """Each way through one word: the word, its units, its cost and the state after it."""
+        ways: list[tuple[tuple[str, ...], int, float, int]]
         ways = [((arc.unit,), arc.word, arc.cost, arc.target) for arc in self._arcs(state) if arc.begins]
         while ways:
             units, word, cost, state = ways.pop()

@@ -79,7 +79,7 @@ class Lfmmi(Objective):
         units = [SILENCE_NAME, *description["units"], *map(" ".join, biphones)]
         return [f"{unit}/{head + pdf}" for head in (0, 2) for unit in units for pdf in (0, 1)]
 
-    def read_sources(self, options: Options, inputs: "Inputs") -> Sources:
+    def read_sources(self, options: Options, inputs: "Inputs") -> Sources | None:
         from orchestrator.experiment.stored_facts import read_facts
         from orchestrator.recipe.init_model import InitModel
 
