@@ -8,11 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.files import (
-    copy_file,
     digest_file,
-    link_file,
     read_record,
-    read_record_or_empty,
     sync_directory,
     write_record,
 )
@@ -24,7 +21,7 @@ from orchestrator.stages.facts import Facts
 
 FORMAT_VERSION = 1
 
-_SUFFIX, _RETIRED_SUFFIX, _RESTORED_SUFFIX = ".done", ".retired", ".restored"
+_SUFFIX, _RETIRED_SUFFIX = ".done", ".retired"
 
 
 @dataclass(frozen=True)
@@ -88,32 +85,6 @@ class Stamps:
         for step in steps:
             self.path(step).unlink(missing_ok=True)
         sync_directory(self.directory)
-
-    def restore(self, step: str, kept: Experiment, theirs: str) -> None:
-        """Take a step's result from an experiment under `previous/`, where its name is `theirs`."""
-        origin = {"previous": kept.root.name, "step": theirs}
-        write_record(self.directory / f"{step}{_RESTORED_SUFFIX}", FORMAT_VERSION, origin)
-        self.restore_again(step)
-
-    def restore_again(self, step: str) -> bool:
-        """Whether this run has restored it. Snakemake removes a job's outputs before it starts the job."""
-        if not (origin := read_record_or_empty(self.directory / f"{step}{_RESTORED_SUFFIX}", FORMAT_VERSION)):
-            return False
-        kept = Experiment(self._experiment.previous / origin["previous"])
-        # The stamp goes first, so that after a kill the next run knows the files as korch's.
-        copy_file(Stamps(kept).path(origin["step"]), self.path(step))
-        products = {
-            path: self._experiment.place_of(path, kept) for path in Stamps(kept).products(origin["step"])
-        }
-        for path, place in products.items():
-            link_file(path, place)
-        for folder in {place.parent for place in products.values()}:
-            sync_directory(folder)
-        return self.read(step) is not None
-
-    def forget_restored(self) -> None:
-        for path in self.directory.glob(f"*{_RESTORED_SUFFIX}"):
-            path.unlink()
 
     def find_damage(self, stamp: Stamp, digests: Digests) -> str | None:
         for name, written in stamp.products.items():

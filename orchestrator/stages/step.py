@@ -84,7 +84,8 @@ class Context:
 
     def run(self) -> None:
         stamps = Stamps(self.experiment)
-        if not stamps.restore_again(self.step.name):
+        # It has one if its result has come back with training that was set aside.
+        if not stamps.read(self.step.name):
             with Pinned(self.experiment, self.step.name).reading():
                 products = self.step.work(self)
             stamps.write(self.step.name, products, self.notes)

@@ -108,16 +108,12 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
         copy_file(path, kept.place_of(path, experiment), durable=path.suffix != ".log")
     record_ending(kept, "stopped", f"It was set aside: {cause}.")
     _complete(kept, experiment)
-    sync_folders(kept.root)
+    for each, _, _ in os.walk(kept.root):
+        sync_directory(Path(each))
     folder = kept.root.rename(experiment.previous / str(max(_numbers(experiment), default=0) + 1))
     sync_directory(experiment.previous)
     sync_directory(experiment.root)
     return folder
-
-
-def sync_folders(root: Path) -> None:
-    for folder, _, _ in os.walk(root):
-        sync_directory(Path(folder))
 
 
 def _vacancy(experiment: Experiment) -> Path:

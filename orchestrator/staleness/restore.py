@@ -1,10 +1,9 @@
 """Brings back training that was set aside, once the egs show that it would be done the same again."""
 
-import os
-from contextlib import suppress
+from pathlib import Path
 
 from orchestrator.base.console import say
-from orchestrator.base.files import copy_file, link_file
+from orchestrator.base.files import copy_file, link_file, sync_directory
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
@@ -16,7 +15,7 @@ from orchestrator.stages.features import input_facts
 from orchestrator.stages.lending import borrowed_products, digest_products
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.train import LAST_BLOCK, SCHEDULE, TRAINING_FACTS
-from orchestrator.staleness.previous import close_vacancy, previous_trainings, sync_folders, vacancy
+from orchestrator.staleness.previous import close_vacancy, previous_trainings, vacancy
 from orchestrator.staleness.survey import Surveyor, owes_to_training
 
 
@@ -66,15 +65,18 @@ def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: F
         link_file(path, experiment.place_of(path, kept))
     options = plan.options.model_copy(update={"stage": None})
     pending = Surveyor(kept, options, seen, Digests()).survey(steps).pending
-    sync_folders(experiment.models)
-    ours, theirs = Stamps(experiment), Stamps(kept)
+    ours, theirs, folders = Stamps(experiment), Stamps(kept), {experiment.root, experiment.models}
     for step in steps:
         if step.name not in pending and owes_to_training(step):
             # Training that is through may have been cut into other blocks.
             name = LAST_BLOCK if step.is_block and not theirs.read(step.name) else step.name
-            if theirs.read(name):
-                # A user's rule goes by the times, and may have read another model's result since.
-                for path in step.outputs:
-                    with suppress(FileNotFoundError):
-                        os.utime(kept.place_of(path, experiment))
-                ours.restore(step.name, kept, name)
+            # The stamp goes first, so that after a kill the next run knows the files as korch's.
+            copy_file(theirs.path(name), ours.path(step.name))
+            for path in theirs.products(name):
+                link_file(path, place := experiment.place_of(path, kept))
+                folders.add(place.parent)
+            # A user's rule goes by the times, and may have read another model's result since.
+            for path in filter(Path.exists, step.outputs):
+                path.touch()
+    for folder in filter(Path.exists, folders):
+        sync_directory(folder)

@@ -34,7 +34,6 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
         say(f"the model so far is kept in {folder}, with its checkpoints: {survey.replaces_model}")
     if survey.restart == 0 and (vacancy(experiment) or any(previous_trainings(experiment))):
         open_vacancy(experiment, survey.wanted, survey.facts)
-    stamps.forget_restored()
     stamps.retire([*outdated, *unplanned])
     if survey.replaces_model:
         experiment.final.unlink(missing_ok=True)

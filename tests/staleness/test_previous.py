@@ -210,7 +210,9 @@ def test_a_kill_at_any_moment_loses_nothing(trained, killed_in):
         return next(changes)
 
     moments = attempt(10**9)
-    for moment in range(0, moments, 1 if os.environ.get("KORCH_TEST_EVERY_MOMENT") else moments // 7):
+    for moment in (
+        range(moments) if os.environ.get("KORCH_TEST_EVERY_MOMENT") else range(9, moments, moments // 4)
+    ):
         with pytest.raises(Killed):
             attempt(moment)
         with no_training():

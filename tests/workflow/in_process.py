@@ -82,8 +82,6 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     ):
         for step in steps:
             ran += [] if Stamps(run.experiment).read(step.name) else [step.name]
-            for output in (Stamps(run.experiment).path(step.name), *step.outputs):
-                output.unlink(missing_ok=True)
             Context(run.experiment, RunPlan.read(run.experiment), step.name).run()
     list(run.results())
     return ran
