@@ -3,7 +3,7 @@
 import os
 import pwd
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.base.console import say, warn
@@ -98,7 +98,7 @@ class Claimant:
             for gpu in sorted(candidates, key=lambda gpu: len(holders[gpu]))  # spread before stacking
             if lock_name(gpu.uuid) not in reserved and self._fits(gpu, holders[gpu], len(holders[gpu]) + 1)
         ]
-        if claim := self._lock(open_gpus, needs):
+        if claim := self._lock(open_gpus, needs, holders):
             self._claims.append(claim)
             self._occupied_since.clear()
             if wanted > 1:
@@ -163,7 +163,7 @@ class Claimant:
     def _fits(self, gpu: Gpu, holders: Sequence[Notice], jobs: int) -> bool:
         return jobs <= min([self._sharing(gpu), *(holder.sharing for holder in holders)])
 
-    def _lock(self, gpus: Sequence[Gpu], needs: int) -> Claim | None:
+    def _lock(self, gpus: Sequence[Gpu], needs: int, seen: Mapping[Gpu, list[Notice]]) -> Claim | None:
         """All `needs` of them or none, so that two runs cannot each hold what the other lacks."""
         if len(gpus) < needs:
             return None
@@ -184,11 +184,12 @@ class Claimant:
         )
         claim = Claim(list(locks), list(locks.values()), self._directory.post(notice))
         if notice.sharing > 1:
-            # Counting after posting: of two runs that reach for the last place, at least one sees the other.
+            # Counting after posting: of two runs that reach for one GPU, at least one sees the other, and
+            # chooses again. Kaldi's scripts start an iteration's jobs at once, each as a run of its own.
             notices = self._directory.notices()
             for gpu, name in zip(locks, names, strict=True):
                 holders = fairness.holders(notices, name)
-                if not self._fits(gpu, holders, len(holders)):
+                if len(holders) > len(seen[gpu]) + 1 or not self._fits(gpu, holders, len(holders)):
                     claim.close()
                     return None
         return claim

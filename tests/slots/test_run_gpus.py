@@ -92,6 +92,29 @@ def test_jobs_spread_before_they_stack(host):
     assert most_at_once(rows) == dict.fromkeys(box.gpus.uuids, 1)
 
 
+RACE = """
+from orchestrator.slots.claims import Claimant
+from orchestrator.slots.inventory import Inventory
+
+slow, quick = (Claimant(Inventory(), name, sharing=3) for name in ("slow", "quick"))
+queue, claims = slow._queue, []
+
+def overtaken(*arguments, **keywords):
+    slow._queue = queue
+    claims.append(quick.take(1))
+    return queue(*arguments, **keywords)
+
+slow._queue = overtaken
+claims.append(slow.take(1) or slow.take(1))
+print(*(claim.gpus[0].uuid for claim in claims))
+"""
+
+
+def test_runs_that_choose_at_the_same_moment_spread_too(host):
+    box = host(2)
+    assert box.start([sys.executable, "-c", RACE]).communicate(timeout=PATIENCE)[0].split() == box.gpus.uuids
+
+
 def test_an_exclusive_card_takes_one_process(host):
     box = host([Card(mode=EXCLUSIVE), Card()])
     rows = visits(box, "--gpu", "1", "--jobs-per-gpu", "3", jobs=6, together=4)
