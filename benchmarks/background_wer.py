@@ -57,9 +57,9 @@ class Training:
         self._worker: SpareWorker | None = None
         self._used = 0.0
         Checkpoints(self.experiment.models).rewind(0)
-        orders = RunPlan.read(self.experiment)
-        options = orders.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
-        self._context = Context(self.experiment, replace(orders, options=options), LAST_BLOCK, SLOTS)
+        plan = RunPlan.read(self.experiment)
+        options = plan.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
+        self._context = Context(self.experiment, replace(plan, options=options), LAST_BLOCK, SLOTS)
 
     def hire(self, *arguments: Any) -> SpareWorker:
         self._worker = SpareWorker(*arguments)
@@ -76,7 +76,7 @@ class Training:
     def give_way(self, *_: object) -> None:
         self._signal(signal.SIGSTOP)
         before, self._used = self._used, self._worker.cpu_seconds() if self._worker else 0.0
-        self._actions._timesheet.idle_as(SLOT_WAIT)  # which earns the evaluator nothing
+        self._context.timesheet.idle_as(SLOT_WAIT)  # which earns the evaluator nothing
         self._line.append(self)
         self._end_turn(rested=self._used == before)
         self._begin_turn()
