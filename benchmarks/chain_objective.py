@@ -22,9 +22,9 @@ from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.objectives.lfmmi.loss import lfmmi
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs, resolve_options
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.step import run_steps
 
@@ -56,8 +56,12 @@ class PeakMemory(TorchDispatchMode):
 
 class Case:
     def __init__(self, maker: GraphMaker, transcripts: Sequence[Any], frames: int, options: Options) -> None:
-        self._lane, self._options, self._examples = Lane(Device("cpu")), options, (frames, maker, transcripts)
-        _, _, self._minibatch, steps = made_up_job(options, self._lane.device, *self._examples)
+        self._worker, self._options, self._examples = (
+            WorkerState(Device("cpu")),
+            options,
+            (frames, maker, transcripts),
+        )
+        _, _, self._minibatch, steps = made_up_job(options, self._worker.device, *self._examples)
         shape = len(transcripts), self._minibatch.output_counts[0], 2 * maker.tree.num_pdfs
         self._logits = torch.randn(shape).to(DTYPES[steps.precision]).requires_grad_()
         self.arcs = len(maker.denominator()[0].weights)
@@ -73,10 +77,10 @@ class Case:
     def parts_of_a_step(self, repeats: int, **size: int) -> tuple[list[float], list[float]]:
         """CPU seconds of the objective, and of the rest."""
         options = self._options.model_copy(update=size)
-        network, optimizer, minibatch, *rest = made_up_job(options, self._lane.device, *self._examples)
+        network, optimizer, minibatch, *rest = made_up_job(options, self._worker.device, *self._examples)
 
         def step() -> None:
-            run_steps(self._lane, network, optimizer, [minibatch], *rest, JobContext())
+            run_steps(self._worker, network, optimizer, [minibatch], *rest, JobContext())
 
         step()
         own, whole = alternate(repeats, lambda: seconds(self.objective), lambda: seconds(step))

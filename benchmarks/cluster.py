@@ -35,8 +35,8 @@ from orchestrator.slots.worker import JobContext
 from orchestrator.runtime import device
 from orchestrator.runtime.task import read_task
 from orchestrator.train import job
-from orchestrator.runtime import cache as lane
-job.train(lane.Lane(device.Device("cpu")), read_task(json.loads(sys.argv[1])), JobContext())"""
+from orchestrator.runtime import cache as worker
+job.train(worker.WorkerState(device.Device("cpu")), read_task(json.loads(sys.argv[1])), JobContext())"""
 
 
 def warm_iterations(records: list[dict[str, Any]]) -> list[float]:

@@ -23,9 +23,9 @@ from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_config
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.train.examples import Utterances
 from orchestrator.train.plan import plan_training
 from orchestrator.train.stepper import Stepper
@@ -40,18 +40,18 @@ def train_rank(rank: int, exp: Path, meeting: Path, results: multiprocessing.Sim
     distributed.init_process_group("gloo", meeting.as_uri(), world_size=SLOTS, rank=rank)
     tune_for_cpu()  # as korch's workers are
     experiment, options = Experiment(exp), Options(**read_config(exp / "config.yaml"))
-    plan, lane = plan_training(experiment, options), Lane(Device("cpu"))
+    plan, worker = plan_training(experiment, options), WorkerState(Device("cpu"))
     task = ExamplesTask(options=options, egs=experiment.egs, features=experiment.features(TRAIN))
-    network, _ = lane.trained_network(Checkpoints(experiment.models).model(0))
+    network, _ = worker.trained_network(Checkpoints(experiment.models).model(0))
     parallel = DistributedDataParallel(
         network.train(), forward_sync_buffers=False, gradient_as_bucket_view=True
     )
-    optimizer, precision = build_optimizer(network, options), lane.device.fastest_precision()
+    optimizer, precision = build_optimizer(network, options), worker.device.fastest_precision()
     optimizer.start_job(0, options.final_effective_lrate, DTYPES[precision])
-    examples = Utterances(lane, task, network, TRAIN)
+    examples = Utterances(worker, task, network, TRAIN)
     for name in ("subsampling", "seeded", "after_step"):
         setattr(parallel, name, getattr(network, name))
-    stepper = Stepper(lane.device, parallel, optimizer, options, precision)
+    stepper = Stepper(worker.device, parallel, optimizer, options, precision)
     stepper.start_job(rank)
 
     marks, frames = [], 0

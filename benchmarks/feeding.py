@@ -42,8 +42,8 @@ from orchestrator.features.store import FeatureSet, gather
 from orchestrator.objectives.lfmmi.egs import write_chain_egs
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.units.lexicon import Lexicon
 
 UTTERANCES, PIECES, MINIBATCH = 512, 4, 16
@@ -118,7 +118,7 @@ def prepare(folder: Path) -> None:
 
 def feed(folder: Path, objective: str, features: str, norm_vars: bool | None = None) -> tuple[float, float]:
     """Frames a CPU-second, and the CPU-seconds that a job takes to get its first minibatch."""
-    nnet2, lane = objective == "ce", Lane(Device("cpu"))
+    nnet2, worker = objective == "ce", WorkerState(Device("cpu"))
     size = NNET2_LABELS if nnet2 else MINIBATCH
     options = Options(objective=objective, minibatch_size=size)
     task = ExamplesTask(options=options, egs=folder / objective, features=folder / features)
@@ -128,7 +128,7 @@ def feed(folder: Path, objective: str, features: str, norm_vars: bool | None = N
     # A worker's first job also opens the files and makes the denominator. nnet2's jobs are long.
     for piece in range(2 if nnet2 else PIECES):
         start = time.process_time()
-        examples = OBJECTIVES[objective].criterion.examples(lane, task, network, TRAIN)
+        examples = OBJECTIVES[objective].criterion.examples(worker, task, network, TRAIN)
         minibatches, count = examples.piece(piece, 2 if nnet2 else PIECES, size)
         next(minibatches)
         wait = time.process_time() - start

@@ -29,7 +29,7 @@ from orchestrator.base.records import read_records
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.timings import Accountant
+from orchestrator.experiment.timings import TimingLog
 from orchestrator.monitor.usage import Usage
 from orchestrator.options import Options
 from orchestrator.slots.local import POLL_SECONDS, LocalSlots
@@ -118,7 +118,7 @@ def train(
         with mock.patch("orchestrator.slots.local.usable_cores", lambda: slots):
             source = LocalSlots(request)
         with Pool(worker, request, experiment.logs, source, sheet) as pool:
-            trainer = Trainer(experiment, options, plan, pool, timer, Accountant(experiment, sheet))
+            trainer = Trainer(experiment, options, plan, pool, timer, TimingLog(experiment, sheet))
             trainer.train(len(schedule), timer.report)
             last_checkpoint = time.perf_counter() - timer.ends[-1]
         checkpoints = Checkpoints(experiment.models)

@@ -27,9 +27,9 @@ from orchestrator.experiment.paths import TRAIN
 from orchestrator.kaldi.stream import BINARY_MARK, encode
 from orchestrator.objectives.nnet2.chunks import NO_LABEL
 from orchestrator.objectives.nnet2.loss import Chunks
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.task import Task
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.pool import Job
 from orchestrator.staleness.run import Run
 from orchestrator.train.tasks import InitTask, TrainTask
@@ -97,9 +97,9 @@ class Jobs:
 
     def write_egs(self, task: TrainTask, path: Path) -> int:
         """The job's labels as Kaldi's examples, one to each. Returns their number."""
-        lane = Lane(Device("cpu"))
-        network, _ = lane.trained_network(task.model)
-        examples = Chunks(lane, task, network.train(), TRAIN)
+        worker = WorkerState(Device("cpu"))
+        network, _ = worker.trained_network(task.model)
+        examples = Chunks(worker, task, network.train(), TRAIN)
         (left, right), count = network.margins, 0
         with path.open("wb") as stream:
             for minibatch in examples.piece(0, task.pieces_per_epoch, task.minibatch)[0]:

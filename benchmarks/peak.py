@@ -19,9 +19,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.made_up import made_up_graphs, made_up_job
 from orchestrator.options import Options
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.step import run_steps
 
@@ -35,13 +35,13 @@ FRAMES_PER_HOUR = 360_000
 
 class Training:
     def __init__(self, objective: str, *, fast: bool = True) -> None:
-        self.lane = lane = Lane(Device(KIND))
-        lane.has_fast_paths &= fast
-        # A lane's stream is its thread's, and here one thread runs them all.
+        self.worker = worker = WorkerState(Device(KIND))
+        worker.has_fast_paths &= fast
+        # A worker's stream is its thread's, and here one thread runs them all.
         self._stream = torch.cuda.current_stream() if KIND == "cuda" else None
         options = Options(**SIZE, objective=objective, model="tdnn", conv_channels=32)
         maker = made_up_graphs(*GRAPH_SIZE) if objective == "lfmmi" else None
-        self.job = job = made_up_job(options, lane.device, FRAMES, maker)
+        self.job = job = made_up_job(options, worker.device, FRAMES, maker)
         with FlopCounterMode(display=False) as counter:
             job.network(job.minibatch.features, job.minibatch.output_frames).sum().backward()
         job.network.zero_grad()
@@ -51,7 +51,7 @@ class Training:
         network, optimizer, minibatch, *rest = self.job
         if self._stream:
             torch.cuda.set_stream(self._stream)
-        return run_steps(self.lane, network, optimizer, [minibatch] * STEPS, *rest, JobContext())[0]
+        return run_steps(self.worker, network, optimizer, [minibatch] * STEPS, *rest, JobContext())[0]
 
 
 def rate_of(run: Callable[[], torch.Tensor], operations: float) -> Callable[[], float]:
@@ -86,7 +86,7 @@ def main(repeats: int = 3) -> Comparison:
             "parameters": sum(each.numel() for each in training.job.network.parameters()),
             "frames a second": round(frames),
             "hours of audio an hour": round(frames * 3600 / FRAMES_PER_HOUR),
-            "fast paths": training.lane.report()["fast_paths"],
+            "fast paths": training.worker.report()["fast_paths"],
         }
     details[precision] = (
         torch.cuda.get_device_name() if KIND == "cuda" else "one CPU core, as there is no GPU"
@@ -102,7 +102,7 @@ def profile(path: Path) -> None:
         with torch.profiler.profile() as profiler:
             training().item()
         table = profiler.key_averages().table(sort_by=order, row_limit=30, max_name_column_width=80)
-        tables.append(f"{STEPS} steps of {objective}, on {training.lane.report()['fast_paths']}\n{table}")
+        tables.append(f"{STEPS} steps of {objective}, on {training.worker.report()['fast_paths']}\n{table}")
     path.write_text("\n".join(tables))
 
 

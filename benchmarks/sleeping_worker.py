@@ -12,7 +12,7 @@ import torch
 from benchmarks.hand_over import STRIDE, change
 from orchestrator.networks import build_network, network_options
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import to_host
+from orchestrator.runtime.worker_state import to_host
 from orchestrator.slots.worker import serve
 from orchestrator.train import job
 from orchestrator.workflow.worker import open_device
@@ -20,7 +20,7 @@ from orchestrator.workflow.worker import open_device
 SECONDS, CARD = json.loads(sys.argv[1])
 
 
-def first_model(_lane, task, _context):
+def first_model(_worker, task, _context):
     description = {**network_options(task.options), "feature_dim": 40, "units": list(map(str, range(40)))}
     return description, to_host(build_network(description).state_dict())
 
@@ -29,11 +29,11 @@ def open_examples(*_):
     return SimpleNamespace(piece=lambda *_: ([], 1))
 
 
-def run_steps(lane, network, optimizer, _minibatches, task, _context):
+def run_steps(worker, network, optimizer, _minibatches, task, _context):
     end = time.perf_counter() + SECONDS
     for tensor in (*network.state_dict().values(), *optimizer.state.values()):
         tensor.view(-1)[::STRIDE] += change(task.piece)
-    total = torch.zeros((), device=lane.device.torch)
+    total = torch.zeros((), device=worker.device.torch)
     time.sleep(max(0.0, end - time.perf_counter()))
     return total, 1
 

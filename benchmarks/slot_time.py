@@ -15,11 +15,11 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
-from orchestrator.experiment.board import Board
 from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.timings import Accountant
+from orchestrator.experiment.timings import TimingLog
 from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.usage import Usage
 from orchestrator.options import Options
@@ -54,21 +54,21 @@ def cpu_seconds(action: Callable[[], object], repeats: int = 300) -> float:
 def cost_of_measuring(scratch: Path, jobs: list[dict[str, object]], steps: int) -> float:
     """Too small to show as the difference of two runs, so an iteration's calls are timed by themselves."""
     gauges, clock = Gauges(on_gpu=False), core_wait_clock()
-    sheet = Timesheet(Board(Experiment(scratch)).post)
-    accountant = Accountant(Experiment(scratch), sheet)
+    sheet = Timesheet(LiveSlots(Experiment(scratch)).post)
+    timings = TimingLog(Experiment(scratch), sheet)
 
     def iteration() -> None:
-        accountant.running_jobs()
+        timings.running_jobs()
         for slot in range(len(jobs)):
             before, stopwatch = gauges.read(), Stopwatch(clock)
             sheet.line(slot).become(BUSY, "job")
             for _ in JobContext(stopwatch=stopwatch).awaiting(range(steps)):
-                sheet.note_vacancies(len(jobs), range(len(jobs)), len(jobs), [])
+                sheet.note_empty_slots(len(jobs), range(len(jobs)), len(jobs), [])
             sheet.line(slot).itemise(stopwatch.read())
             sheet.line(slot).become(IDLE)
             gauges.since(before)
-        accountant.merging()
-        accountant.close(0, 0.0, jobs)
+        timings.merging()
+        timings.close(0, 0.0, jobs)
 
     return cpu_seconds(iteration)
 

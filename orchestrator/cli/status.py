@@ -70,7 +70,7 @@ def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list["Status"]
 
             write_text(given.report, render_report(statuses[0]))
         yield statuses
-        if not given.watch or all(status.standing.state != "alive" for status in statuses):
+        if not given.watch or all(status.run.state != "alive" for status in statuses):
             return
         time.sleep(max(seconds, (time.process_time() - start) / _MOST_SHARE_OF_A_CORE))
 

@@ -6,7 +6,7 @@ import signal
 
 from orchestrator.base.console import say
 from orchestrator.base.wording import counted
-from orchestrator.cluster import seat
+from orchestrator.cluster import slot_launcher
 from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.slurm import Slurm
 from orchestrator.errors import KorchError
@@ -47,7 +47,7 @@ class AllocationSlots(RemoteSlots):
             (place, node) for node, n in (gpus if on_gpus else cores).items() for place in range(n)
         )
         places = places[: request.gpus if on_gpus else request.cpus]
-        each = seat.launcher(request if on_gpus else SlotRequest(gpus=0, cpus=1))
+        each = slot_launcher.launcher(request if on_gpus else SlotRequest(gpus=0, cpus=1))
         self._slots = [
             Slot(
                 f"slot {place} of {node}",

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from orchestrator.base.console import say, warn
 from orchestrator.base.wording import counted
-from orchestrator.cluster import seat
+from orchestrator.cluster import slot_launcher
 from orchestrator.cluster.job import QueueJob
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.relay import QueuedWorker, make_mailbox
@@ -34,13 +34,13 @@ _OWN = "the step's own GPU"
 
 
 class QueueSlots(RemoteSlots):
-    """A `SlotSource`. `attendant` is a command that hands its arguments to `relay.attend`."""
+    """A `SlotSource`. `relay_command` is a command that hands its arguments to `relay.attend`."""
 
     def __init__(
         self,
         request: SlotRequest,
         queue: Queue,
-        attendant: Sequence[str],
+        relay_command: Sequence[str],
         worker: Sequence[str],
         *,
         mail: Path,
@@ -48,8 +48,8 @@ class QueueSlots(RemoteSlots):
     ) -> None:
         super().__init__()
         self._request, self._queue, self._mail, self._logs = request, queue, mail, logs
-        self._attendant, self._worker = attendant, [*seat.launcher(request), *worker]
-        self._local = LocalSlots(seat.one_slot(request))
+        self._relay_command, self._worker = relay_command, [*slot_launcher.launcher(request), *worker]
+        self._local = LocalSlots(slot_launcher.one_slot(request))
         self._capacity = (request.gpus if request.wants_gpus else None) or request.cpus
         self._submitted: dict[str, QueuedWorker] = {}  # by the slot's name
         self._offered: dict[str, Slot] = {}
@@ -138,7 +138,7 @@ class QueueSlots(RemoteSlots):
             return
         directory = self._mail / str(next(self._submissions))
         mailbox = make_mailbox(directory)
-        command = [*self._attendant, str(directory), *self._worker]
+        command = [*self._relay_command, str(directory), *self._worker]
         try:
             job = QueueJob(
                 self._queue, name, f"exec {shlex.join(command)}", self._logs, gpu=self._request.wants_gpus

@@ -16,7 +16,7 @@ from orchestrator.egs.pieces import evenly_spaced
 from orchestrator.evaluation.background import EvaluateTask
 from orchestrator.evaluation.budget import OBJECTIVE, WER
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.scoring.alignment import format_wer, score
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import validate
@@ -26,7 +26,7 @@ _FEWEST_UTTERANCES = 8
 _NARROW_MAX_ACTIVE = 1000
 
 
-def evaluate(lane: Lane, task: EvaluateTask, context: JobContext) -> dict[str, Any]:
+def evaluate(worker: WorkerState, task: EvaluateTask, context: JobContext) -> dict[str, Any]:
     start, options = time.time(), task.options
     grant, sample = task.grant, dict(task.sample)
     sample["of"] = OBJECTIVES[options.objective].criterion.dev_size(task)
@@ -34,7 +34,7 @@ def evaluate(lane: Lane, task: EvaluateTask, context: JobContext) -> dict[str, A
     found: dict[str, Any] = {"wer": None, "errors": None}
 
     def objective_of(utterances: int) -> float:
-        return float(validate(lane, task, context, utterances)["objective"])
+        return float(validate(worker, task, context, utterances)["objective"])
 
     began = time.process_time()
     if OBJECTIVE not in sample:
@@ -44,7 +44,7 @@ def evaluate(lane: Lane, task: EvaluateTask, context: JobContext) -> dict[str, A
 
     if WER in grant:
         began = time.process_time()
-        errors_of = partial(_count_errors, lane, task, context)
+        errors_of = partial(_count_errors, worker, task, context)
         if WER not in sample:
             narrow = min(options.max_active, _NARROW_MAX_ACTIVE)
             count = _affordable(partial(errors_of, narrow), grant[WER], most)
@@ -77,22 +77,22 @@ def _within(count: float, most: int) -> int:
 
 
 def _count_errors(
-    lane: Lane,
+    worker: WorkerState,
     task: EvaluateTask,
     context: JobContext,
     max_active: int,
     utterances: int,
 ) -> dict[str, Any]:
-    network, description = lane.trained_network(task.model)
-    features = lane.features(task.features, description)
-    text = lane.keep("text", task.text, lambda: read_table(task.text, str.split))
+    network, description = worker.trained_network(task.model)
+    features = worker.features(task.features, description)
+    text = worker.keep("text", task.text, lambda: read_table(task.text, str.split))
     search = replace(Search.of(task.options), max_active=max_active)
-    searcher = lane.keep("searcher", (task.graph, search), lambda: search.open(task.graph))
+    searcher = worker.keep("searcher", (task.graph, search), lambda: search.open(task.graph))
     weights = middle_of_grid(task.options)
     rows = evenly_spaced(len(features), utterances)
     requests = [rows[chosen] for chosen in minibatches(features.frames[rows])]
     hypotheses = {}
-    for row, matrix in run_network(lane, network, features.__getitem__, requests, context):
+    for row, matrix in run_network(worker, network, features.__getitem__, requests, context):
         (hypotheses[features.ids[row]],) = searcher.decode(matrix, [weights])
         context.heartbeat()
     counts = score({utterance: text[utterance] for utterance in hypotheses}, hypotheses)

@@ -26,11 +26,11 @@ class History:
 
     def rewind(self, iteration: int) -> None:
         """Forget the checkpoints after `iteration`, which will be trained again."""
-        standing = [each for each in self.records if each["iteration"] <= iteration]
-        if len(standing) < len(self.records):
-            write_records(self._experiment.evaluations, standing)
+        kept = [each for each in self.records if each["iteration"] <= iteration]
+        if len(kept) < len(self.records):
+            write_records(self._experiment.evaluations, kept)
         drop_torn_line(self._experiment.evaluations)
-        self.records = standing
+        self.records = kept
         self._link_best()
 
     def comparable(self) -> list[Record]:

@@ -34,7 +34,7 @@ _SILENCE_SECONDS = 20.0
 _ONLOOKER_SILENCE_SECONDS = 120.0
 
 
-class Sighting(NamedTuple):
+class LockHolder(NamedTuple):
     name: str
     alive: bool
     silence: float
@@ -75,7 +75,7 @@ class Ownership:
                 ended.set()
                 self.dismiss_jobs()
 
-    def sight(self) -> Sighting | None:
+    def holder(self) -> LockHolder | None:
         """The run that has not let go of the experiment, as an onlooker on any host sees it."""
         try:
             with self._owner.open("rb") as stream:
@@ -88,7 +88,7 @@ class Ownership:
                     alive = not _take(lock, fcntl.LOCK_SH, 0)
         except FileNotFoundError:
             return None
-        return Sighting(self._name, alive, 0.0 if alive and silence < _SILENCE_SECONDS else silence)
+        return LockHolder(self._name, alive, 0.0 if alive and silence < _SILENCE_SECONDS else silence)
 
     def dismiss_jobs(self) -> None:
         if self._read_owner() == self._name:

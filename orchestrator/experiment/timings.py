@@ -20,7 +20,7 @@ _FEWEST_ITERATIONS_OF_A_RUN = 3
 Record = dict[str, Any]
 
 
-class Accountant:
+class TimingLog:
     """The training loop tells it what keeps the slots idle, and when an iteration is over."""
 
     def __init__(
@@ -37,12 +37,12 @@ class Accountant:
     def resume(self, iteration: int) -> None:
         """Training goes on from this checkpoint. All that the slots did so far was to get here."""
         records = list(read_records(self._path))
-        standing = [each for each in records if each["iteration"] < iteration]
-        if len(standing) < len(records):
-            write_records(self._path, standing)
+        kept = [each for each in records if each["iteration"] < iteration]
+        if len(kept) < len(records):
+            write_records(self._path, kept)
         drop_torn_line(self._path)
-        if self._due and standing:
-            self._due = max(self._due, standing[-1]["end"])
+        if self._due and kept:
+            self._due = max(self._due, kept[-1]["end"])
         self._sheet.write_off(STARTUP)
 
     def running_jobs(self) -> None:

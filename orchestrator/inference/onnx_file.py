@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from orchestrator.decode.forward import run_network
 from orchestrator.errors import KorchError
-from orchestrator.inference.runner import cpu_lane
+from orchestrator.inference.runner import cpu_worker
 from orchestrator.networks.base import Network
 from orchestrator.networks.user.adapter import UserNetwork
 from orchestrator.slots.worker import JobContext
@@ -53,8 +53,8 @@ def write_onnx(source: Path, path: Path) -> None:
         raise KorchError("ONNX needs more packages. Install them with: pip install onnxscript onnxruntime")
     import onnxruntime
 
-    with cpu_lane() as lane, torch.no_grad():
-        network, description = lane.trained_network(source)
+    with cpu_worker() as worker, torch.no_grad():
+        network, description = worker.trained_network(source)
         random = np.random.default_rng(0)
         traced, *checked = (
             random.standard_normal((frames, description["feature_dim"]), np.float32)
@@ -83,7 +83,7 @@ def write_onnx(source: Path, path: Path) -> None:
         with _explaining(source):
             session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         requests = [np.array([row]) for row in range(len(checked))]
-        for row, expected in run_network(lane, network, checked.__getitem__, requests, JobContext()):
+        for row, expected in run_network(worker, network, checked.__getitem__, requests, JobContext()):
             with _explaining(source):
                 (found,) = session.run(None, {"features": checked[row]})
             if isinstance(network, UserNetwork):

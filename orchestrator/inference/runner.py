@@ -5,18 +5,18 @@ from contextlib import contextmanager
 
 import torch
 
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
+from orchestrator.runtime.worker_state import WorkerState
 
 
 @contextmanager
-def cpu_lane() -> Iterator[Lane]:
+def cpu_worker() -> Iterator[WorkerState]:
     """Within it torch has one thread, as in the experiment, so that the sums come out the same."""
     threads = torch.get_num_threads()
-    lane = Lane(Device("cpu"))
+    worker = WorkerState(Device("cpu"))
     try:
         # Building a network draws on torch's global generator.
-        with lane.reader, torch.random.fork_rng(devices=[]):
-            yield lane
+        with worker.reader, torch.random.fork_rng(devices=[]):
+            yield worker
     finally:
         torch.set_num_threads(threads)

@@ -24,7 +24,7 @@ from orchestrator.features.kinds import kind_of_features, mismatch, sample_featu
 from orchestrator.features.store import gather
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
-from orchestrator.inference.runner import cpu_lane
+from orchestrator.inference.runner import cpu_worker
 from orchestrator.slots.worker import JobContext
 
 
@@ -61,8 +61,8 @@ class Transcriber:
         self._model = find_model(self._name, best, mfcc_config, fbank_config)
         self._model.require_trust(trust_code)
         self._searcher = self._model.search.open(self._model.graph)
-        with cpu_lane() as lane:
-            self._network, self._description = lane.trained_network(self._model.network)
+        with cpu_worker() as worker:
+            self._network, self._description = worker.trained_network(self._model.network)
         # Only the frame shift is taken from the stand-in, where the features are ready-made.
         self._config = self._model.features or FeatureConfig("mfcc")
 
@@ -108,8 +108,8 @@ class Transcriber:
             if "norm_vars" in self._description:
                 cmvn = self._description["cmvn"]
                 index_given(Path(scratch), Path(path), utterances, ivectors, self._config, cmvn)
-            with cpu_lane() as lane:
-                features = lane.features(Path(scratch), self._description)
+            with cpu_worker() as worker:
+                features = worker.features(Path(scratch), self._description)
             check_dimension(Path(path), features.dim, self._description)
             found = self._decode(features.__getitem__, minibatches(features.frames), times)
             return [
@@ -146,8 +146,8 @@ class Transcriber:
     def _decode(
         self, features: Callable[[int], Array], requests: Sequence[Array], times: bool
     ) -> dict[int, tuple[list[str], list[tuple[float, float]] | None]]:
-        with cpu_lane() as lane:
-            scored = run_network(lane, self._network, features, requests, JobContext())
+        with cpu_worker() as worker:
+            scored = run_network(worker, self._network, features, requests, JobContext())
             return {row: self._search(scores, times) for row, scores in scored}
 
     def _search(self, scores: Array, times: bool) -> tuple[list[str], list[tuple[float, float]] | None]:

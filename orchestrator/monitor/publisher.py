@@ -12,7 +12,7 @@ from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.monitor.events import EventLog
 from orchestrator.monitor.report import REFRESH_SECONDS, render_report
-from orchestrator.monitor.run_state import find_standing
+from orchestrator.monitor.run_state import find_run_state
 from orchestrator.monitor.status import Status
 from orchestrator.stages.step import Step
 
@@ -50,7 +50,7 @@ class Publisher:
 
     def _publish(self, *, ended: bool, aloud: bool = False) -> None:
         try:
-            status = Status(self._experiment, find_standing(self._experiment, ended=ended))
+            status = Status(self._experiment, find_run_state(self._experiment, ended=ended))
             if aloud and status.accounts:
                 say(status.verdict.text)
             self._write_page(status, ended)

@@ -13,7 +13,7 @@ from orchestrator.base.wording import counted, format_duration
 from orchestrator.experiment.history import basis, measure, with_wer
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.monitor.charts import CHART_SIZE, Series, chart
-from orchestrator.monitor.status import Standing, Status
+from orchestrator.monitor.status import RunState, Status
 from orchestrator.monitor.terminal import format_basis, format_wer, headline, slot_rows
 from orchestrator.monitor.timeline import OVERVIEW_SIZE, close_ups, overview
 from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
@@ -31,17 +31,17 @@ def write_report(
     experiment: Experiment, options: Options, sets: Sequence[str], blocks: int = 1, *, queued: bool = False
 ) -> None:
     """As a run's last step."""
-    standing = Standing(
+    run = RunState(
         "finished", options=options.model_dump(mode="json"), sets=sets, blocks=blocks, queued=queued
     )
-    write_text(experiment.report, render_report(Status(experiment, standing)))
+    write_text(experiment.report, render_report(Status(experiment, run)))
 
 
 def render_report(status: Status) -> str:
     wers = {name: status.experiment.wer(name) for name in _sets(status)}
     page = _template().render(
         status=status,
-        standing=status.standing,
+        run=status.run,
         name=status.experiment.root.resolve().name,
         headline=headline(status),
         as_of=time.strftime("As of %F %T %Z", time.localtime(status.time)),
@@ -165,7 +165,7 @@ def _training(status: Status) -> dict[str, object]:
 
 
 def _setup(status: Status) -> dict[str, dict[str, str]]:
-    options, machine = status.standing.options, status.environment
+    options, machine = status.run.options, status.environment
     unused = unused_by(options["objective"]) if options.get("objective") in OBJECTIVES else set()
     settings = {name: value for name, value in options.items() if name not in unused}
     gpus = list(machine.get("gpus", {}).values())

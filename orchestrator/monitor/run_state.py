@@ -9,13 +9,13 @@ import yaml
 from orchestrator.base.files import read_record_or_empty, write_record
 from orchestrator.base.wording import format_duration
 from orchestrator.errors import KorchError
-from orchestrator.experiment.board import Board
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import Stamps
-from orchestrator.monitor.status import Standing, State, Status
+from orchestrator.monitor.status import RunState, State, Status
 from orchestrator.options import STAGES
-from orchestrator.stages import run_plan as orders
+from orchestrator.stages import run_plan
 from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.step import step_name
 from orchestrator.stages.train import LAST_BLOCK, SCHEDULE
@@ -33,32 +33,32 @@ def look_at(root: Path) -> Status:
         problem = "is not a korch experiment" if root.exists() else "does not exist"
         advice = f"Did you mean {inside[0]}?" if inside else "Give the directory that a run's exp= names."
         raise KorchError(f"{root} {problem}. {advice}")
-    return Status(experiment, find_standing(experiment))
+    return Status(experiment, find_run_state(experiment))
 
 
-def find_standing(experiment: Experiment, *, ended: bool = False) -> Standing:
+def find_run_state(experiment: Experiment, *, ended: bool = False) -> RunState:
     """`ended` is for the run itself, which still holds the experiment."""
     # First, since a run that ends meanwhile leaves its stamps before it lets go.
-    sighting = None if ended else Ownership(experiment).sight()
-    plan = read_record_or_empty(orders.RunPlan.path(experiment), orders.FORMAT_VERSION)
+    holder = None if ended else Ownership(experiment).holder()
+    plan = read_record_or_empty(run_plan.RunPlan.path(experiment), run_plan.FORMAT_VERSION)
     steps = plan.get("steps", [])
     stage = _first_open_stage(experiment, steps)
     state: State
-    reason, silence = None, format_duration(sighting.silence if sighting else 0)
-    if sighting and sighting.alive:
+    reason, silence = None, format_duration(holder.silence if holder else 0)
+    if holder and holder.alive:
         state = "alive"
-        if sighting.silence:
-            reason = f"The run ({sighting.name}) has been silent for {silence}. Is it suspended?"
+        if holder.silence:
+            reason = f"The run ({holder.name}) has been silent for {silence}. Is it suspended?"
     elif stage is None:
         state = "finished"
     elif ending := read_record_or_empty(_ending(experiment), FORMAT_VERSION):
         state, reason = ending["state"], ending["reason"]
-    elif failures := orders.read_failures(experiment):
+    elif failures := run_plan.read_failures(experiment):
         state, reason = "dead", "\n".join(failures)
-    elif sighting:
+    elif holder:
         state = "dead"
         reason = (
-            f"The run ({sighting.name}) left no word, and was last seen {silence} ago: "
+            f"The run ({holder.name}) left no word, and was last seen {silence} ago: "
             f"it was killed, or its host went down. {CARRY_ON}"
         )
     else:
@@ -66,7 +66,7 @@ def find_standing(experiment: Experiment, *, ended: bool = False) -> Standing:
         state = "stopped"
         reason = f"The last run ended, with exit_stage={exit_stage}." if exit_stage is not None else _NO_RUN
     sets = {step_name("score", name): name for name in experiment.decoded_sets()}
-    return Standing(
+    return RunState(
         state,
         stage,
         reason,
@@ -74,7 +74,7 @@ def find_standing(experiment: Experiment, *, ended: bool = False) -> Standing:
         [sets[step["name"]] for step in steps if step["name"] in sets] if steps else [*sets.values()],
         max(1, sum(map(_is_block, steps))),
         bool(plan.get("enrolment")),
-        orders.RunPlan.path(experiment).stat().st_mtime if plan else 0.0,
+        run_plan.RunPlan.path(experiment).stat().st_mtime if plan else 0.0,
     )
 
 
@@ -86,7 +86,7 @@ def record_ending(experiment: Experiment, state: State, reason: str) -> None:
 
 def forget_last_run(experiment: Experiment) -> None:
     _ending(experiment).unlink(missing_ok=True)
-    Board(experiment).clear()
+    LiveSlots(experiment).clear()
 
 
 def _ending(experiment: Experiment) -> Path:

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from orchestrator.base.files import read_record_or_empty
-from orchestrator.experiment.board import Board
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History, measure, with_wer
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.timings import Record, read_accounts, since_resuming
 from orchestrator.monitor.usage import CAUSES, SlotUsage, Usage, shares_of
@@ -31,7 +31,7 @@ State = Literal["alive", "finished", "stopped", "dead"]
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunState:
     """What only the workflow knows of the latest run."""
 
     state: State
@@ -48,8 +48,8 @@ class Standing:
 
 
 class Status:
-    def __init__(self, experiment: Experiment, standing: Standing) -> None:
-        self.experiment, self.standing, self.time = experiment, standing, time.time()
+    def __init__(self, experiment: Experiment, run: RunState) -> None:
+        self.experiment, self.run, self.time = experiment, run, time.time()
         self.schedule = read_schedule(experiment.schedule)
         kept = Checkpoints(experiment.models).kept()
         # The checkpoints tell how far training stands, also after `stage=`. They may be deleted later.
@@ -57,21 +57,21 @@ class Status:
         self.accounts = read_accounts(experiment, min(reached, len(self.schedule)))
         self.iteration = reached if kept else len(self.accounts)
         self.evaluations = [each for each in History(experiment).comparable() if each["iteration"] <= reached]
-        board = Board(experiment).read() if standing.state == "alive" else {}
-        self._live = {each["slot"]: each for each in board.get("slots", [])}
-        self._obstacles: list[str] = board.get("obstacles", [])
-        self.usage = Usage(self.accounts, self._stalls() if standing.stage == "train" else ())
+        live_slots = LiveSlots(experiment).read() if run.state == "alive" else {}
+        self._live = {each["slot"]: each for each in live_slots.get("slots", [])}
+        self._obstacles: list[str] = live_slots.get("obstacles", [])
+        self.usage = Usage(self.accounts, self._stalls() if run.stage == "train" else ())
 
     @cached_property
     def verdict(self) -> Verdict:
-        standing = self.standing
+        run = self.run
         if (waited := max(self._stalls(), default=0)) >= _WAIT_WORTH_A_WORD_SECONDS:
-            return judge_wait(waited, self._obstacles, queued=standing.queued)
+            return judge_wait(waited, self._obstacles, queued=run.queued)
         jobs = [row.jobs for row in self.schedule]
         # The options and the machine may have changed between runs, as on the verdict's own advice.
         recent = since_resuming(self.accounts)
         usage = self.usage if 0 < len(recent) == len(self.accounts) else Usage(recent)
-        return judge(usage, Setting(standing.options, jobs, standing.blocks, standing.queued))
+        return judge(usage, Setting(run.options, jobs, run.blocks, run.queued))
 
     @property
     def objective(self) -> float | None:
@@ -96,14 +96,14 @@ class Status:
 
     @property
     def stopped_early(self) -> bool:
-        return bool(self.standing.options.get("early_stopping")) and (
+        return bool(self.run.options.get("early_stopping")) and (
             self._is_trained and self.iteration < len(self.schedule)
         )
 
     @property
     def _is_trained(self) -> bool:
         """An earlier stage may be open in the midst of training, as for a new test set."""
-        stage = self.standing.stage
+        stage = self.run.stage
         return stage != "train" and (
             stage not in STAGES[: STAGES.index("train")] or self.experiment.final.exists()
         )
@@ -111,7 +111,7 @@ class Status:
     @cached_property
     def scores(self) -> dict[str, Record]:
         """By set, for those that are scored."""
-        paths = {name: self.experiment.decoding(name) / "scores.json" for name in self.standing.sets}
+        paths = {name: self.experiment.decoding(name) / "scores.json" for name in self.run.sets}
         found = {name: read_record_or_empty(path, _READ_VERSION) for name, path in paths.items()}
         return {name: _headline(fields) for name, fields in found.items() if fields}
 
@@ -154,7 +154,7 @@ class Status:
         return {
             "format_version": FORMAT_VERSION,
             "exp": str(self.experiment.root),
-            **{name: getattr(self.standing, name) for name in ("state", "reason", "stage")},
+            **{name: getattr(self.run, name) for name in ("state", "reason", "stage")},
             "iteration": self.iteration,
             "iterations": len(self.schedule) if self.schedule else None,
             "seconds_left": self.seconds_left,
@@ -176,22 +176,17 @@ class Status:
             "cause": self.verdict.cause,
             "advice": self.verdict.changes,
             "slots": self.slots,
-            "options": dict(self.standing.options),
+            "options": dict(self.run.options),
         }
 
     def _stalls(self) -> list[float]:
         """For each slot, how long it has been waited for, if the run has none at all."""
-        standing, marks = self.standing, [each["since"] for each in self._live.values()]
+        run, marks = self.run, [each["since"] for each in self._live.values()]
         if any(each["doing"] != SLOT_WAIT for each in self._live.values()):
             return []
-        # A block that has started would be on the board.
-        if (
-            not marks
-            and standing.queued
-            and (standing.state, standing.stage) == ("alive", "train")
-            and self.schedule
-        ):
-            marks = [max(standing.since, self.experiment.schedule.stat().st_mtime)]
+        # A block that has started would be on the live_slots.
+        if not marks and run.queued and (run.state, run.stage) == ("alive", "train") and self.schedule:
+            marks = [max(run.since, self.experiment.schedule.stat().st_mtime)]
         since = max([*marks, *(each["end"] for each in self.accounts[-1:])], default=0)
         return [max(0.0, self.time - since)] * len(marks)
 

@@ -20,15 +20,15 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def headline(status: Status) -> str:
-    standing = status.standing
-    where = {"alive": "in", "stopped": "before", "dead": "in"}.get(standing.state)
-    if standing.stage == "train" and status.iteration:
+    run = status.run
+    where = {"alive": "in", "stopped": "before", "dead": "in"}.get(run.state)
+    if run.stage == "train" and status.iteration:
         where = "in"
-    return standing.state + (f", {where} stage {standing.stage}" if where and standing.stage else "")
+    return run.state + (f", {where} stage {run.stage}" if where and run.stage else "")
 
 
 def describe(status: Status, columns: int = 100) -> str:
-    top = [f"{status.experiment.root}: {headline(status)}", *filter(None, [status.standing.reason])]
+    top = [f"{status.experiment.root}: {headline(status)}", *filter(None, [status.run.reason])]
     parts = [
         "\n".join(top),
         format_table(list(_progress(status))),
@@ -118,7 +118,7 @@ def slot_rows(status: Status) -> list[list[str]]:
 
 def differing_options(statuses: Sequence[Status]) -> list[str]:
     """An option that an older experiment did not have is no difference."""
-    settings = [status.standing.options for status in statuses]
+    settings = [status.run.options for status in statuses]
     names = dict.fromkeys(name for options in settings for name in options if name != "exp")
     return [name for name in names if len({show(each[name]) for each in settings if name in each}) > 1]
 
@@ -131,7 +131,7 @@ def compare(statuses: Sequence[Status]) -> str:
     differing = differing_options(statuses)
     rows.append([""] * len(rows[0]))
     for name in differing:
-        values = (status.standing.options.get(name) for status in statuses)
+        values = (status.run.options.get(name) for status in statuses)
         rows.append([name, *("-" if value in (None, []) else show(value) for value in values)])
     return _printable(format_table(rows) + ("" if differing else "\nTheir options are the same."))
 

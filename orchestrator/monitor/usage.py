@@ -102,7 +102,7 @@ def _gpu_busy(slots: Sequence[SlotUsage], shares: Mapping[str, float]) -> float 
 
 
 @dataclass(frozen=True)
-class Laggard:
+class Straggler:
     place: str
     factor: float
     """How many times as long it takes for a frame as the typical slot."""
@@ -165,7 +165,7 @@ class Usage:
                 return sorted(set.intersection(*taken))
         return None
 
-    def laggard(self) -> Laggard | None:
+    def straggler(self) -> Straggler | None:
         """The slowest device, if it is clearly and steadily slower than the others."""
         spent: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
         names = {}
@@ -183,7 +183,7 @@ class Usage:
             factor, entry = factors[key] / median_low(factors.values()), names[key]
             if factor >= _SLOW_FACTOR and _is_steadily_slow(spent[key]):
                 place = self.place(entry["slot"], entry.get("name", ""), entry["host"])
-                return Laggard(place, factor, totals[key][0] * (1 - 1 / factor))
+                return Straggler(place, factor, totals[key][0] * (1 - 1 / factor))
         return None
 
     def place(self, number: int, name: str, host: str) -> str:

@@ -127,7 +127,7 @@ class _Judge:
     def __init__(self, usage: Usage, setting: Setting) -> None:
         self._usage, self._shares = usage, usage.device_shares
         self._setting, self._options = setting, _with_defaults(setting.options)
-        self._laggard = usage.laggard()
+        self._straggler = usage.straggler()
         first = usage.accounts[0]["iteration"] if usage.accounts else 0
         self._since = f" since iteration {first:,}" if first else ""
         # An iteration whose jobs an earlier run had finished has no slots.
@@ -173,8 +173,8 @@ class _Judge:
         losses = {cause: shares[cause] for cause in (SLOT_WAIT, INPUT, CORE_WAIT, UNFILLED_WAVE, FAILED)}
         losses[MERGE] = sum(shares[cause] for cause in _FIXED_COSTS)
         losses[STARTUP] = shares[STARTUP] if self._restarts else 0.0
-        if self._laggard:
-            slowness = self._laggard.lost_seconds / sum(self._usage.seconds.values())
+        if self._straggler:
+            slowness = self._straggler.lost_seconds / sum(self._usage.seconds.values())
             losses[SLOW_SLOT] = shares[SLOWEST_JOB] + slowness
         else:
             losses[SLOWEST_JOB] = shares[SLOWEST_JOB]
@@ -277,10 +277,9 @@ class _Judge:
         )
 
     def _slow_slot(self) -> Verdict:
-        assert self._laggard
-        text = (
-            f"{self._laggard.place} takes {self._laggard.factor:.1f} times as long as the others for its work"
-        )
+        slow = self._straggler
+        assert slow
+        text = f"{slow.place} takes {slow.factor:.1f} times as long as the others for its work"
         text += self._lead(", and slots wait for the slowest job", SLOWEST_JOB)
         if self._usage.on_several_hosts:
             remedy = "keep the run off that node"

@@ -39,7 +39,7 @@ class Sources:
         return {}
 
 
-class Rehearsal(NamedTuple):
+class EgsEstimate(NamedTuple):
     """What `korch plan` needs in place of the egs."""
 
     units: int
@@ -142,9 +142,9 @@ class Objective(Part):
     def complete(self, kept: Experiment, experiment: Experiment, options: Options) -> None:
         """Gives training that was set aside half-way, and now has a final model, what its steps would add."""
 
-    def rehearsal(self, run: "Run") -> Rehearsal:
+    def estimate_egs(self, run: "Run") -> EgsEstimate:
         assert run.lexicon
-        return Rehearsal(len(run.lexicon.units))
+        return EgsEstimate(len(run.lexicon.units))
 
     def amounts(self, experiment: Experiment, options: Options) -> "Amounts":
         """Of the examples, once they are made."""

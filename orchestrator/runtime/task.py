@@ -12,7 +12,7 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     work: ClassVar[str]
-    """The function, as `module:name`. It takes the lane, the task and the job's context."""
+    """The function, as `module:name`. It takes the worker, the task and the job's context."""
 
     def awaited(self) -> Sequence[Path]:
         """The models that another host may only just have written."""

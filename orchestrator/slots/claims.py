@@ -43,7 +43,7 @@ class Claim:
         self.posted.close()
 
 
-class Claimant:
+class GpuAllocator:
     """One run's dealings with the lock directory. No method blocks: the caller asks again."""
 
     def __init__(

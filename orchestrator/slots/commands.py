@@ -19,7 +19,7 @@ from orchestrator.slots.descendants import adopt_orphans, end_descendants
 from orchestrator.slots.runpl import JobArray
 
 if TYPE_CHECKING:
-    from orchestrator.slots.claims import Claim, Claimant
+    from orchestrator.slots.claims import Claim, GpuAllocator
 
 POLL_SECONDS = 0.05
 BUSY_PAUSE_SECONDS = 1.0
@@ -55,7 +55,7 @@ class ArrayRunner:
         # Before NVML starts any thread, so that each signal waits for `_wait`.
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         adopt_orphans()
-        self._claimant = _open_gpus(array) if array.gpus else None
+        self._allocator = _open_gpus(array) if array.gpus else None
         self._limit = array.max_jobs_run or self._default_limit()
 
     def run(self) -> list[int]:
@@ -67,27 +67,27 @@ class ArrayRunner:
                     return sorted(self._failed)
                 self._wait(POLL_SECONDS if blocked else 60)
         except KorchError:
-            if self._claimant:
-                self._claimant.stop_waiting()
+            if self._allocator:
+                self._allocator.stop_waiting()
             while self._running:  # they may yet succeed, and their logs need their last lines
                 self._wait(60)
             raise
         finally:
-            if self._claimant:
-                self._claimant.close()
+            if self._allocator:
+                self._allocator.close()
 
     def _default_limit(self) -> int:
         jobs, cores = len(self._array.numbers), usable_cores()
         # As in run.pl, a few jobs more than cores run at once rather than as a wave of their own.
-        return jobs if self._claimant or jobs < 1.4 * cores else cores
+        return jobs if self._allocator or jobs < 1.4 * cores else cores
 
     def _start_jobs(self) -> bool:
         """Start what can start. True if a job is left waiting for a GPU."""
         while len(self._running) < self._limit and self._pick_next():
             claim = None
-            if self._claimant:
+            if self._allocator:
                 wanted = min(self._unstarted + len(self._pending), self._limit - len(self._running))
-                if not (claim := self._claimant.take(wanted)):
+                if not (claim := self._allocator.take(wanted)):
                     return True
             number = self._pending.popleft()
             try:
@@ -96,8 +96,8 @@ class ArrayRunner:
                 say(f"error: {explain(error)}")
                 self._failed.append(number)
                 self._release(claim)
-        if self._claimant:
-            self._claimant.stop_waiting()
+        if self._allocator:
+            self._allocator.stop_waiting()
         return False
 
     def _pick_next(self) -> bool:
@@ -170,9 +170,9 @@ class ArrayRunner:
 
     def _deserves_another_try(self, job: _Running, claim: Claim) -> bool:
         """Whether the GPU failed, and not the job."""
-        assert self._claimant
+        assert self._allocator
         for gpu in claim.gpus:
-            if fault := self._claimant.inventory.fault(gpu):
+            if fault := self._allocator.inventory.fault(gpu):
                 warn(f"the job of {job.log} failed on {gpu} ({fault}), so it moves to another GPU")
                 return True
         if "busy or unavailable" not in joblog.last_output(job.log):
@@ -181,18 +181,18 @@ class ArrayRunner:
         if job.number not in self._first_busy:
             say(f"the job of {job.log} found its GPU busy or unavailable; trying again")
         for gpu in claim.gpus:
-            self._claimant.rest(gpu, BUSY_PAUSE_SECONDS)
+            self._allocator.rest(gpu, BUSY_PAUSE_SECONDS)
         return now - self._first_busy.setdefault(job.number, now) < BUSY_TIMEOUT_SECONDS
 
     def _release(self, claim: Claim | None) -> None:
-        if claim and self._claimant:
-            self._claimant.release(claim)
+        if claim and self._allocator:
+            self._allocator.release(claim)
 
     def _die(self, cause: signal.Signals) -> None:
         end_descendants()
         self._reap()
-        if self._claimant:
-            self._claimant.close()
+        if self._allocator:
+            self._allocator.close()
         # A shell script stops at Ctrl-C only if its command dies of the signal.
         signal.signal(cause, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [cause])
@@ -200,9 +200,9 @@ class ArrayRunner:
         raise SystemExit(128 + cause)  # a container's first process survives its own signals
 
 
-def _open_gpus(array: JobArray) -> Claimant | None:
+def _open_gpus(array: JobArray) -> GpuAllocator | None:
     # Most of a recipe's commands need no GPU, and pynvml takes as long to import as all the rest.
-    from orchestrator.slots.claims import Claimant
+    from orchestrator.slots.claims import GpuAllocator
     from orchestrator.slots.inventory import Inventory
 
     inventory = Inventory()
@@ -210,10 +210,12 @@ def _open_gpus(array: JobArray) -> Claimant | None:
     if inventory.absence:
         say(f"{inventory.absence}, so the jobs run without a GPU")
         return None
-    claimant = Claimant(inventory, _label(array.log), gpus_per_claim=array.gpus, sharing=array.jobs_per_gpu)
-    if array.gpus > (usable := len(claimant.usable())):
+    allocator = GpuAllocator(
+        inventory, _label(array.log), gpus_per_claim=array.gpus, sharing=array.jobs_per_gpu
+    )
+    if array.gpus > (usable := len(allocator.usable())):
         warn(f"each job asks for {array.gpus} GPUs, and gets the {usable} that can be used here")
-    return claimant
+    return allocator
 
 
 def _label(log: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from orchestrator.base.console import say, warn
 from orchestrator.base.wording import counted
 from orchestrator.errors import KorchError
-from orchestrator.slots.claims import Claim, Claimant
+from orchestrator.slots.claims import Claim, GpuAllocator
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.request import SlotRequest
@@ -23,7 +23,7 @@ class LocalSlots:
 
     def __init__(self, request: SlotRequest) -> None:
         self._request = request
-        self._claimant: Claimant | None = None  # None when the slots are cores
+        self._allocator: GpuAllocator | None = None  # None when the slots are cores
         self._capacity = 0
         self._usable_gpus = 0
         self._held: dict[Slot, Claim | None] = {}
@@ -39,9 +39,9 @@ class LocalSlots:
             self._fall_back(error)
 
     def acquire(self, wanted: int) -> list[Slot]:
-        if self._claimant:
+        if self._allocator:
             try:
-                return self._acquire_gpus(self._claimant, min(wanted, self._capacity))
+                return self._acquire_gpus(self._allocator, min(wanted, self._capacity))
             except UnusableGpusError as error:
                 if self._held:
                     return []  # the pool is about to stop their workers
@@ -53,45 +53,45 @@ class LocalSlots:
         return slots
 
     def outlook(self, wanted: int) -> tuple[int, list[str]]:
-        if not self._claimant:
+        if not self._allocator:
             return self._capacity, []
-        return min(self._capacity, self._usable_gpus), self._claimant.obstacles
+        return min(self._capacity, self._usable_gpus), self._allocator.obstacles
 
     def release(self, slot: Slot) -> None:
         claim = self._held.pop(slot)
-        if claim and self._claimant:
-            self._claimant.release(claim)
+        if claim and self._allocator:
+            self._allocator.release(claim)
             self._next_poll = 0.0
 
     def owed(self, had_turn: Collection[Slot], useful: int) -> list[Slot]:
-        if not self._claimant:
+        if not self._allocator:
             return []
-        owed = self._claimant.owed([claim for slot in had_turn if (claim := self._held[slot])], useful)
+        owed = self._allocator.owed([claim for slot in had_turn if (claim := self._held[slot])], useful)
         return [slot for slot, claim in self._held.items() if claim in owed]
 
     def fault(self, slot: Slot) -> str | None:
         gpu = self._gpu(slot)
-        return self._claimant.inventory.fault(gpu) if gpu and self._claimant else None
+        return self._allocator.inventory.fault(gpu) if gpu and self._allocator else None
 
     def memory(self, slot: Slot) -> tuple[int, int] | None:
         gpu = self._gpu(slot)
-        memory = self._claimant.inventory.memory(gpu) if gpu and self._claimant else None
+        memory = self._allocator.inventory.memory(gpu) if gpu and self._allocator else None
         return (memory.used, memory.total) if memory else None
 
     def rest(self, slot: Slot, seconds: float) -> None:
-        if (gpu := self._gpu(slot)) and self._claimant:
-            self._claimant.rest(gpu, seconds)
+        if (gpu := self._gpu(slot)) and self._allocator:
+            self._allocator.rest(gpu, seconds)
 
     def condemn(self, slot: Slot, reason: str) -> None:
         gpu = self._gpu(slot)
-        if not (gpu and self._claimant):
+        if not (gpu and self._allocator):
             raise KorchError(f"{slot.name} cannot be used: {reason}")  # the other cores would do no better
-        self._claimant.inventory.condemn(gpu, reason)
+        self._allocator.inventory.condemn(gpu, reason)
 
     def close(self) -> None:
-        if self._claimant:
-            self._claimant.close()
-            self._claimant = None
+        if self._allocator:
+            self._allocator.close()
+            self._allocator = None
 
     def _gpu(self, slot: Slot) -> Gpu | None:
         claim = self._held[slot]
@@ -113,8 +113,8 @@ class LocalSlots:
                 )
             self._use_cores(inventory.absence)
             return
-        self._claimant = Claimant(inventory, request.label or "a korch run")
-        usable = self._claimant.usable()
+        self._allocator = GpuAllocator(inventory, request.label or "a korch run")
+        usable = self._allocator.usable()
         self._usable_gpus = len(usable)
         self._capacity = min(request.gpus or len(inventory.visible), len(inventory.visible))
         if request.announce:
@@ -134,29 +134,29 @@ class LocalSlots:
         warn(f"going on without a GPU, because {error.problem}")
         self._use_cores("use_gpu=optional")
 
-    def _acquire_gpus(self, claimant: Claimant, wanted: int) -> list[Slot]:
+    def _acquire_gpus(self, allocator: GpuAllocator, wanted: int) -> list[Slot]:
         now = time.monotonic()
         if len(self._held) >= wanted:
-            claimant.stop_waiting()
+            allocator.stop_waiting()
             return []
         if now < self._next_poll:
             return []
         self._next_poll = now + POLL_SECONDS
-        self._usable_gpus = len(claimant.usable())
+        self._usable_gpus = len(allocator.usable())
         wanted = min(wanted, self._usable_gpus)
         slots = []
-        while len(self._held) < wanted and (claim := claimant.take(wanted - len(self._held))):
+        while len(self._held) < wanted and (claim := allocator.take(wanted - len(self._held))):
             slots.append(Slot(str(claim.gpus[0]), claim.environment, descriptors=claim.descriptors))
             self._held[slots[-1]] = claim
             self._patience = None
         if len(self._held) >= wanted:
-            claimant.stop_waiting()
+            allocator.stop_waiting()
         if self._patience is not None:
             self._first_refusal = self._first_refusal or now
             if now - self._first_refusal > self._patience:
                 raise UnusableGpusError(
                     f"no GPU came free in {self._patience:g} s, which is as long as "
                     f"use_gpu={self._request.use_gpu} waits (use_gpu=wait has no limit):"
-                    + "".join(f"\n  {line}" for line in claimant.obstacles)
+                    + "".join(f"\n  {line}" for line in allocator.obstacles)
                 )
         return slots

@@ -131,7 +131,9 @@ class Pool:
             process = slot.link or WorkerProcess(self._command, slot, self._log_dir / f"worker.{number}.log")
             self._workers.append(Resident(number, slot, process, self._timesheet.line(number)))
         slots, obstacles = self._source.outlook(useful)
-        self._timesheet.note_vacancies(slots, {worker.number for worker in self._workers}, useful, obstacles)
+        self._timesheet.note_empty_slots(
+            slots, {worker.number for worker in self._workers}, useful, obstacles
+        )
         return len(self._workers) >= min(slots, useful)
 
     def _dispatch(self) -> None:

@@ -63,7 +63,7 @@ class Timesheet:
             )
         return self.lines[number]
 
-    def note_vacancies(self, slots: int, taken: Collection[int], wanted: int, obstacles: list[str]) -> None:
+    def note_empty_slots(self, slots: int, taken: Collection[int], wanted: int, obstacles: list[str]) -> None:
         """The run has a claim to so many `slots`, has workers in those `taken`, and could use `wanted`."""
         vacant = [number for number in range(slots) if number not in taken][: max(0, slots - len(taken))]
         waiting = bool(vacant) and len(taken) < wanted
@@ -103,7 +103,7 @@ class Timesheet:
         return taken, list(met)
 
     def close(self) -> None:
-        self.note_vacancies(0, (), 0, [])
+        self.note_empty_slots(0, (), 0, [])
 
     def _count(self) -> None:
         now = time.monotonic()

@@ -89,8 +89,8 @@ class Forecast:
             tempfile.TemporaryDirectory(prefix="korch-") as folder,
             open_pool(Experiment(Path(folder)), "plan", request, None) as pool,
         ):
-            if self._sizes.rehearsal.write:
-                self._sizes.rehearsal.write(Path(folder))
+            if self._sizes.egs.write:
+                self._sizes.egs.write(Path(folder))
             outcomes = [
                 outcome
                 for iteration in ([turn - 1, last] if turn else [last])
@@ -112,7 +112,7 @@ class Forecast:
         run = self._run
         first = run.inputs.sets[TRAIN][0]
         dim = matrix_shape(first.features, first)[1] if first.features else run.feature_config.dim
-        ivector_dim = self._sizes.rehearsal.ivector_dim
+        ivector_dim = self._sizes.egs.ivector_dim
         return MeasureTask(
             options=self._options,
             egs=egs,
@@ -122,7 +122,7 @@ class Forecast:
             frames_per_job=self.plan.frames // self.plan.pieces_per_epoch,
             feature_dim=dim + ivector_dim,
             ivector_dim=ivector_dim,
-            units=self._sizes.rehearsal.units,
+            units=self._sizes.egs.units,
         )
 
 

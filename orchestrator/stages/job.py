@@ -14,8 +14,8 @@ from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import Stamps
 from orchestrator.slots import joblog
 from orchestrator.slots.process import ONE_THREAD
-from orchestrator.stages.lending import locate
 from orchestrator.stages.run_plan import EXIT_REPORTED, RunPlan, report_failure
+from orchestrator.stages.shared_egs import locate
 from orchestrator.stages.step import Context
 from orchestrator.stages.visibility import await_inputs
 

@@ -35,7 +35,7 @@ class Queueing:
                     f"{error}\nThe request is the profile's korch-all-jobs and {setting}."
                 ) from None
 
-    def rehearse(self, steps: Iterable[Step]) -> None:
+    def try_submissions(self, steps: Iterable[Step]) -> None:
         for step in steps:
             if not step.light:
                 print(shlex.join(self._queue.submit_line(step.name, gpu=self.needs_gpu(step))), flush=True)

@@ -95,10 +95,10 @@ class Context:
 
     @cached_property
     def timesheet(self) -> "Timesheet":
-        from orchestrator.experiment.board import Board
+        from orchestrator.experiment.live_slots import LiveSlots
         from orchestrator.slots.timesheet import Timesheet
 
-        return Timesheet(Board(self.experiment).post)
+        return Timesheet(LiveSlots(self.experiment).post)
 
     def pool(self, max_jobs: int, *, announce: bool = False, min_jobs: int = 1) -> "Pool":
         from orchestrator.slots.pool import SlotRequest

@@ -19,8 +19,8 @@ from orchestrator.stages import facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.graph import GRAPH, SEARCH_FACTS
-from orchestrator.stages.lending import borrowed_products
 from orchestrator.stages.position import position
+from orchestrator.stages.shared_egs import borrowed_products
 from orchestrator.stages.step import Context, Outline, Step
 from orchestrator.train.schedule import format_schedule
 
@@ -119,7 +119,7 @@ def _plan(context: Context) -> "TrainingPlan":
 def _train(context: Context, plan: "TrainingPlan", pool: "Pool", end: int) -> int | None:
     """The checkpoint that early stopping has settled on, if any."""
     from orchestrator.evaluation.background import BackgroundEvaluator
-    from orchestrator.experiment.timings import Accountant
+    from orchestrator.experiment.timings import TimingLog
     from orchestrator.monitor.progress import show_progress
     from orchestrator.stages.pools import worker_command
     from orchestrator.train.loop import Trainer
@@ -132,8 +132,8 @@ def _train(context: Context, plan: "TrainingPlan", pool: "Pool", end: int) -> in
     # The step was due when the run began, or the last of the steps ended that it waits for.
     awaited = [context.plan.path(experiment), *map(stamps.path, context.step.after)]
     due = max(path.stat().st_mtime for path in awaited if path.exists())
-    accountant = Accountant(experiment, context.timesheet, due=due, queued=context.plan.ledger is not None)
+    timings = TimingLog(experiment, context.timesheet, due=due, queued=context.plan.ledger is not None)
     with evaluator, show_progress(plan.schedule, evaluator.latest) as report:
-        trainer = Trainer(experiment, options, plan, pool, evaluator, accountant, context.plan.decoding_bytes)
+        trainer = Trainer(experiment, options, plan, pool, evaluator, timings, context.plan.decoding_bytes)
         trainer.train(end, report)
     return evaluator.stopped_at()

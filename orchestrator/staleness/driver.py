@@ -18,11 +18,11 @@ from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.command_line import paths_read
 from orchestrator.recipe.resolve import needs_download, resolve_options
 from orchestrator.stages.graph import GRAPH
-from orchestrator.stages.lending import locate
 from orchestrator.stages.position import position
 from orchestrator.stages.queueing import Queueing
 from orchestrator.stages.report import REPORT
 from orchestrator.stages.run_plan import RunPlan, plan_steps, read_failures
+from orchestrator.stages.shared_egs import locate
 from orchestrator.stages.step import Outline, Step
 from orchestrator.staleness.run import Run, steps_through
 from orchestrator.staleness.survey import Survey

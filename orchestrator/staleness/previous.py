@@ -66,23 +66,23 @@ def as_fitted_before(fit: Fit, experiment: Experiment) -> Fit:
     return fit
 
 
-def vacancy(experiment: Experiment, now: Facts | None = None) -> Wanted | None:
+def pending_restore(experiment: Experiment, now: Facts | None = None) -> Wanted | None:
     """While there is one, any training in the experiment's own folder is half removed or half restored."""
-    if not _vacancy(experiment).exists():
+    if not _request_file(experiment).exists():
         return None
-    asked = read_record_or_empty(_vacancy(experiment), FORMAT_VERSION)
+    asked = read_record_or_empty(_request_file(experiment), FORMAT_VERSION)
     if not asked or (now and differences(TRAINING_FACTS, asked["facts"], now)):
         return "same facts"
     wanted: Wanted = asked["wanted"]
     return wanted
 
 
-def open_vacancy(experiment: Experiment, wanted: Wanted, facts: Facts) -> None:
-    write_record(_vacancy(experiment), FORMAT_VERSION, {"wanted": wanted, "facts": facts})
+def request_restore(experiment: Experiment, wanted: Wanted, facts: Facts) -> None:
+    write_record(_request_file(experiment), FORMAT_VERSION, {"wanted": wanted, "facts": facts})
 
 
-def close_vacancy(experiment: Experiment) -> None:
-    _vacancy(experiment).unlink()
+def end_restore(experiment: Experiment) -> None:
+    _request_file(experiment).unlink()
     sync_directory(experiment.stamps)
 
 
@@ -116,8 +116,8 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
     return folder
 
 
-def _vacancy(experiment: Experiment) -> Path:
-    return experiment.stamps / "vacancy.json"
+def _request_file(experiment: Experiment) -> Path:
+    return experiment.stamps / "restore.json"
 
 
 def _numbers(experiment: Experiment) -> list[int]:

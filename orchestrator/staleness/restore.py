@@ -12,16 +12,16 @@ from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import Facts, differences, is_setting
 from orchestrator.stages.features import input_facts
-from orchestrator.stages.lending import borrowed_products, digest_products
 from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.shared_egs import borrowed_products, digest_products
 from orchestrator.stages.train import LAST_BLOCK, SCHEDULE, TRAINING_FACTS
-from orchestrator.staleness.previous import close_vacancy, previous_trainings, vacancy
+from orchestrator.staleness.previous import end_restore, pending_restore, previous_trainings
 from orchestrator.staleness.survey import Surveyor, owes_to_training
 
 
 def restore_training(experiment: Experiment, plan: RunPlan, *, or_begin: bool) -> None:
     """`or_begin` is for the last moment: if nothing comes back now, training starts from the beginning."""
-    if not (wanted := vacancy(experiment)):
+    if not (wanted := pending_restore(experiment)):
         return
     now, ours = Stamps(experiment).read_facts(), digest_products(experiment) | borrowed_products(experiment)
     if now and EGS in ours and wanted != "none":
@@ -36,11 +36,11 @@ def restore_training(experiment: Experiment, plan: RunPlan, *, or_begin: bool) -
                 changed -= {fact for fact in labels if not is_setting(fact)}
             if not changed and (EGS in same or wanted == "same facts"):
                 _bring_back(experiment, kept, plan, seen)
-                close_vacancy(experiment)
+                end_restore(experiment)
                 say(f"the training in {kept.root} fits these features, egs and options, and is brought back")
                 return
     if or_begin:
-        close_vacancy(experiment)
+        end_restore(experiment)
 
 
 def _by_features(then: Facts, now: Facts, same: set[str], *, strict: bool) -> Facts:

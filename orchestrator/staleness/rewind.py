@@ -15,7 +15,7 @@ from orchestrator.experiment.stamps import Stamps
 from orchestrator.stages.step import Step, step_name
 from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import doubtful_checkpoints
-from orchestrator.staleness.previous import open_vacancy, previous_trainings, set_aside, vacancy
+from orchestrator.staleness.previous import pending_restore, previous_trainings, request_restore, set_aside
 from orchestrator.staleness.survey import Survey
 
 _DECODING_STEPS = ("forward.", "search.", "hyp.", "score.")
@@ -26,14 +26,14 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     outdated = [step.name for step in reversed(steps) if step.name in survey.pending]
     # A step that is no longer planned misses changes of the facts, so it cannot count as done.
     unplanned = set(stamps.names()) - {step.name for step in steps}
-    if COMBINE in survey.pending and not vacancy(experiment):
+    if COMBINE in survey.pending and not pending_restore(experiment):
         # Training would start from them, or clean them up.
         _set_files_aside(experiment, doubtful_checkpoints(experiment))
     if survey.replaces_model:
         folder = set_aside(experiment, survey.replaces_model)
         say(f"the model so far is kept in {folder}, with its checkpoints: {survey.replaces_model}")
-    if survey.restart == 0 and (vacancy(experiment) or any(previous_trainings(experiment))):
-        open_vacancy(experiment, survey.wanted, survey.facts)
+    if survey.restart == 0 and (pending_restore(experiment) or any(previous_trainings(experiment))):
+        request_restore(experiment, survey.wanted, survey.facts)
     stamps.retire([*outdated, *unplanned])
     if survey.replaces_model:
         experiment.final.unlink(missing_ok=True)

@@ -23,16 +23,16 @@ from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
 from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts
 from orchestrator.stages.graph import GRAPH
-from orchestrator.stages.lending import borrowed_files, check_fit, locate
 from orchestrator.stages.position import position
 from orchestrator.stages.preflight import Preflight
 from orchestrator.stages.provenance import write_provenance
 from orchestrator.stages.reading import digest_lists, named_files, pin_inputs, tell_warnings
 from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
+from orchestrator.stages.shared_egs import borrowed_files, check_fit, locate
 from orchestrator.stages.step import Outline, Step, step_name
 from orchestrator.stages.train import COMBINE, LAST_BLOCK, SCHEDULE
 from orchestrator.staleness.own_files import OwnFiles
-from orchestrator.staleness.previous import as_fitted_before, vacancy
+from orchestrator.staleness.previous import as_fitted_before, pending_restore
 from orchestrator.staleness.restore import restore_training
 from orchestrator.staleness.rewind import rewind
 from orchestrator.staleness.survey import Survey, Surveyor, owes_to_training
@@ -130,7 +130,7 @@ class Run:
         if spelling and self._guesses:
             spelling = replace(spelling, guessed=str(self.experiment.guesses))
         lists = digest_lists(self.inputs.sets) if DATA in survey.pending else ""
-        orders = RunPlan(
+        plan = RunPlan(
             self.options,
             self.outline,
             spelling,
@@ -141,7 +141,7 @@ class Run:
             lists,
             reserved,
         )
-        orders.write(self.experiment)
+        plan.write(self.experiment)
 
     def forget_corpus(self) -> None:
         """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
@@ -158,7 +158,7 @@ class Run:
 
     def results(self) -> Iterator[str]:
         """For a run that has reached its target."""
-        if vacancy(self.experiment):
+        if pending_restore(self.experiment):
             # It has stopped short of training, which may have come out the same.
             restore_training(self.experiment, RunPlan.read(self.experiment), or_begin=False)
         stamps = Stamps(self.experiment)

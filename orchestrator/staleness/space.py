@@ -17,7 +17,7 @@ from orchestrator.stages.features import extract
 from orchestrator.stages.step import Step
 
 if TYPE_CHECKING:
-    from orchestrator.objectives import Rehearsal
+    from orchestrator.objectives import EgsEstimate
     from orchestrator.staleness.run import Run
 
 _FLOAT_BYTES = 4
@@ -29,8 +29,8 @@ class Sizes:
         self.frames = cache(self._estimate_frames)
 
     @cached_property
-    def rehearsal(self) -> "Rehearsal":
-        return OBJECTIVES[self._run.options.objective].rehearsal(self._run)
+    def egs(self) -> "EgsEstimate":
+        return OBJECTIVES[self._run.options.objective].estimate_egs(self._run)
 
     def written_by(self, steps: Collection[Step]) -> dict[str, int]:
         """Bytes by their use. The checkpoints' size is known only once a network has been built."""
@@ -41,11 +41,11 @@ class Sizes:
                 whole = estimate_bytes(utterances, run.feature_config, options.speeds_of(name))
                 sizes["features"] += whole * len(shards) // shards[0].parts
         for step in steps:
-            if step.name == EGS and self.rehearsal.label_bytes:
-                sizes["egs"] = self.rehearsal.label_bytes * (self.frames(TRAIN) + self.frames(DEV))
+            if step.name == EGS and self.egs.label_bytes:
+                sizes["egs"] = self.egs.label_bytes * (self.frames(TRAIN) + self.frames(DEV))
             elif step.work is forward:
                 outputs = self.frames(step.set) // options.frame_subsampling_factor
-                sizes["decoding"] += min(outputs * self.rehearsal.units * _FLOAT_BYTES, posteriors.MOST_BYTES)
+                sizes["decoding"] += min(outputs * self.egs.units * _FLOAT_BYTES, posteriors.MOST_BYTES)
         return {use: size for use, size in sizes.items() if size}
 
     def _estimate_frames(self, name: str) -> int:

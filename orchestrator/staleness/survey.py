@@ -20,7 +20,7 @@ from orchestrator.stages.position import TRAINING_START, position
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS
 from orchestrator.staleness.causes import Causes
-from orchestrator.staleness.previous import Wanted, previous_trainings, vacancy
+from orchestrator.staleness.previous import Wanted, pending_restore, previous_trainings
 
 
 @dataclass
@@ -66,9 +66,12 @@ class Surveyor:
         self._experiment, self._options, self._now, self._digests = experiment, options, facts, digests
         self._stamps = Stamps(experiment)
         self._before = self._stamps.read_facts()
-        self._causes, self._vacancy = Causes(experiment, options, sets or {}), vacancy(experiment, facts)
-        self._kept = [] if self._vacancy else Checkpoints(experiment.models).kept()
-        self._trained = any(self._kept) or (experiment.final.exists() and not self._vacancy)
+        self._causes, self._restoring = (
+            Causes(experiment, options, sets or {}),
+            pending_restore(experiment, facts),
+        )
+        self._kept = [] if self._restoring else Checkpoints(experiment.models).kept()
+        self._trained = any(self._kept) or (experiment.final.exists() and not self._restoring)
         self._start = None if options.stage is None else position(options.stage)
         self._stops_early = options.exit_stage is not None and position(options.exit_stage) <= TRAINING_START
 
@@ -151,8 +154,8 @@ class Surveyor:
                 )
         elif self._start is not None and self._start <= TRAINING_START:
             survey.restart, survey.wanted = 0, "same egs" if self._stops_early else "none"
-        elif self._changed(TRAINING_FACTS) or self._vacancy:
-            survey.restart, survey.wanted = 0, self._vacancy or "same facts"
+        elif self._changed(TRAINING_FACTS) or self._restoring:
+            survey.restart, survey.wanted = 0, self._restoring or "same facts"
             if survey.wanted == "same facts" and (earlier := self._earlier_training()):
                 survey.remarks.append(
                     f"the training in {earlier} fits, and comes back once the egs are there"
@@ -169,7 +172,7 @@ class Surveyor:
             return False, self._cause(changed)
         if self._is_forced(step, stamp, survey):
             return False, f"stage={self._options.stage}"
-        if self._vacancy and owes_to_training(step):
+        if self._restoring and owes_to_training(step):
             return False, None
         if stamp.notes.get("exit_stage", self._options.exit_stage) != self._options.exit_stage:
             return False, None

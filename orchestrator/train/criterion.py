@@ -18,9 +18,9 @@ from orchestrator.networks.base import Network, PlainNetwork, output_dim
 from orchestrator.options import Options
 from orchestrator.recipe.init_model import InitModel, network_file
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, collate
+from orchestrator.runtime.worker_state import WorkerState, to_host
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.examples import Examples, Utterances
 from orchestrator.train.tasks import ExamplesTask, InitTask, MeasureTask
@@ -86,7 +86,7 @@ class Criterion:
     """From the logits, a minibatch's summed log-probability, which training maximises."""
     kernel: Loss | None = None
     """The same in Triton. It reads only a minibatch's tensors, which may be padded with zeros."""
-    examples: Callable[[Lane, ExamplesTask, Network, str], Examples] = Utterances
+    examples: Callable[[WorkerState, ExamplesTask, Network, str], Examples] = Utterances
 
     def configured(self, options: Options) -> Self:
         """For a loss that has options: a copy that knows them."""
@@ -104,10 +104,10 @@ class Criterion:
         """What a model's description takes from the egs, besides their units."""
         return {}
 
-    def first_model(self, lane: Lane, task: InitTask, context: JobContext) -> Model:
+    def first_model(self, worker: WorkerState, task: InitTask, context: JobContext) -> Model:
         """It is made on the CPU, so that it is the same for every device."""
         description = network_options(task.options)
-        features, units = lane.features(task.features, description), lane.egs(task.egs, TRAIN).units
+        features, units = worker.features(task.features, description), worker.egs(task.egs, TRAIN).units
         description |= {"feature_dim": features.dim, "units": units, **self.describe(task.egs)}
         network = build_network(description)
         assert isinstance(network, PlainNetwork)

@@ -9,8 +9,8 @@ from orchestrator.base.tensors import Array
 from orchestrator.egs.index import Egs
 from orchestrator.egs.pieces import Pieces, Section, evenly_spaced, in_length_order
 from orchestrator.networks.base import Network
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.minibatch import Minibatch, read_ahead, read_minibatch
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.train.tasks import ExamplesTask
 
 
@@ -27,16 +27,16 @@ class Examples(ABC):
 class IndexedExamples(Examples):
     """Those of korch's own egs, which are an index into the features."""
 
-    def __init__(self, lane: Lane, task: ExamplesTask, network: Network, name: str) -> None:
-        self._lane, self._task, self._options, self._network, self._name = (
-            lane,
+    def __init__(self, worker: WorkerState, task: ExamplesTask, network: Network, name: str) -> None:
+        self._worker, self._task, self._options, self._network, self._name = (
+            worker,
             task,
             task.options,
             network,
             name,
         )
-        self.egs = lane.egs(task.egs, name)
-        self._features = lane.features(task.features, network.description)
+        self.egs = worker.egs(task.egs, name)
+        self._features = worker.features(task.features, network.description)
 
     def _sample(self, most: int | None) -> Egs:
         return self.egs.select(evenly_spaced(len(self.egs), most or len(self.egs)))
@@ -49,18 +49,18 @@ class IndexedExamples(Examples):
             examples = section.examples()
             return examples, self.egs.frames.take(examples)
 
-        return section, number, *self._lane.keep("section", (self.egs, section), read)
+        return section, number, *self._worker.keep("section", (self.egs, section), read)
 
     def _stream(self, read: Callable[[Array], Minibatch], requests: Sequence[Array]) -> Iterator[Minibatch]:
-        lane = self._lane
-        return (each.to(lane.device) for each in read_ahead(lane.reader, read, requests, lane.readers))
+        worker = self._worker
+        return (each.to(worker.device) for each in read_ahead(worker.reader, read, requests, worker.readers))
 
 
 class Utterances(IndexedExamples):
     def piece(self, piece: int, per_epoch: int, minibatch_size: int) -> tuple[Iterator[Minibatch], int]:
         section, number, examples, frames = self._section(piece, per_epoch)
         cut = section.pieces, self._options.minibatch_size, section.seed
-        pieces = self._lane.keep("pieces", (self.egs, section, cut), lambda: Pieces(frames, *cut))
+        pieces = self._worker.keep("pieces", (self.egs, section, cut), lambda: Pieces(frames, *cut))
         requests = pieces.minibatches(number, minibatch_size)
         own = np.sort(np.concatenate(requests))
         egs = self.egs.select(examples[own])
@@ -82,7 +82,7 @@ class Utterances(IndexedExamples):
                 features.dim,
                 list(map(egs.labels_of, examples.tolist())),
                 network.subsampling,
-                self._lane.device,
+                self._worker.device,
                 network.margins,
             )
 

@@ -17,7 +17,7 @@ from orchestrator.base.shared_tensors import Attachments, Layout, SharedTensors
 from orchestrator.base.tensors import Array
 from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model, write_model
-from orchestrator.runtime.cache import to_host
+from orchestrator.runtime.worker_state import to_host
 from orchestrator.train.merge_parts import checksums_of_parts
 from orchestrator.train.tasks import TrainTask
 
@@ -28,7 +28,7 @@ _ALIASING_BYTES = 640
 
 
 class Handover:
-    """A lane's."""
+    """A worker's."""
 
     def __init__(self) -> None:
         self._starts = Attachments()

@@ -14,9 +14,9 @@ from orchestrator.networks.base import Network
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.registry import NETWORKS, OBJECTIVES
-from orchestrator.runtime.cache import Lane, load, to_host
 from orchestrator.runtime.compiling import compile_layers
 from orchestrator.runtime.device import DTYPES
+from orchestrator.runtime.worker_state import WorkerState, load, to_host
 from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.handover import Handover, copy_state
@@ -24,12 +24,12 @@ from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import InitTask, TrainTask, ValidateTask
 
 
-def initialise(lane: Lane, task: InitTask, context: JobContext) -> dict[str, Any]:
-    description, weights = OBJECTIVES[task.options.objective].criterion.first_model(lane, task, context)
+def initialise(worker: WorkerState, task: InitTask, context: JobContext) -> dict[str, Any]:
+    description, weights = OBJECTIVES[task.options.objective].criterion.first_model(worker, task, context)
     network = build_network(description)
     load(network.state_dict(), weights)
     state = to_host(model_state(network, build_optimizer(network, task.options)))
-    precision = lane.device.choose_precision(task.options.precision)
+    precision = worker.device.choose_precision(task.options.precision)
     fields = {"network": description, "precision": precision, "steps": 0}
     write_model(task.output, state, fields, durable=True)
     parameters = sum(parameter.numel() for parameter in network.parameters())
@@ -37,25 +37,25 @@ def initialise(lane: Lane, task: InitTask, context: JobContext) -> dict[str, Any
     return {"parameters": parameters, "precision": precision}
 
 
-def train(lane: Lane, task: TrainTask, context: JobContext) -> dict[str, Any]:
+def train(worker: WorkerState, task: TrainTask, context: JobContext) -> dict[str, Any]:
     context.begin(LOAD)
-    began, options, handover = time.monotonic(), task.options, lane.keep("handover", None, Handover)
-    description, start, steps = lane.keep(
-        "start", (task.parent, task.size), lambda: _start(lane, handover, task)
+    began, options, handover = time.monotonic(), task.options, worker.keep("handover", None, Handover)
+    description, start, steps = worker.keep(
+        "start", (task.parent, task.size), lambda: _start(worker, handover, task)
     )
-    network = lane.network(description).train()
+    network = worker.network(description).train()
     if options.compile:
-        lane.keep("compiled", network, lambda: compile_layers(network))
-    optimizer = lane.keep("optimizer", (network, options), lambda: build_optimizer(network, options))
+        worker.keep("compiled", network, lambda: compile_layers(network))
+    optimizer = worker.keep("optimizer", (network, options), lambda: build_optimizer(network, options))
     copy_state(model_state(network, optimizer), start)
     optimizer.start_job(steps, task.learning_rate, DTYPES[task.precision])
 
     context.begin(INPUT)
-    lane.use_readers(options.num_readers)
-    examples = OBJECTIVES[options.objective].criterion.examples(lane, task, network, TRAIN)
+    worker.use_readers(options.num_readers)
+    examples = OBJECTIVES[options.objective].criterion.examples(worker, task, network, TRAIN)
     minibatches, frames = examples.piece(task.piece, task.pieces_per_epoch, task.minibatch)
     context.begin(COMPUTE)
-    total, outputs = run_steps(lane, network, optimizer, minibatches, task, context)
+    total, outputs = run_steps(worker, network, optimizer, minibatches, task, context)
 
     objective = total.item() / outputs
     context.begin(SAVE)  # not sooner: reading the objective waits for the steps that a GPU has yet to compute
@@ -72,17 +72,19 @@ def train(lane: Lane, task: TrainTask, context: JobContext) -> dict[str, Any]:
         **model,
         "splits": context.splits,
         "threads": torch.get_num_threads(),
-        "peak_memory": lane.device.peak_memory(),
-        **lane.report(),
+        "peak_memory": worker.device.peak_memory(),
+        **worker.report(),
     }
 
 
 @torch.no_grad()
-def validate(lane: Lane, task: ValidateTask, context: JobContext, most: int | None = None) -> dict[str, Any]:
-    network, description = lane.trained_network(task.model)
+def validate(
+    worker: WorkerState, task: ValidateTask, context: JobContext, most: int | None = None
+) -> dict[str, Any]:
+    network, description = worker.trained_network(task.model)
     criterion = OBJECTIVES[description["objective"]].criterion.configured(task.options)
-    total, outputs = torch.zeros((), device=lane.device.torch), 0
-    for minibatch in criterion.examples(lane, task, network, DEV).whole(most):
+    total, outputs = torch.zeros((), device=worker.device.torch), 0
+    for minibatch in criterion.examples(worker, task, network, DEV).whole(most):
         for part in minibatch.split(context.splits):
             total += criterion.loss(network(part.features, part.output_frames), part)
         outputs += sum(minibatch.output_counts)
@@ -91,7 +93,9 @@ def validate(lane: Lane, task: ValidateTask, context: JobContext, most: int | No
     return {"objective": total.item() / outputs}
 
 
-def _start(lane: Lane, handover: Handover, task: TrainTask) -> tuple[dict[str, Any], dict[str, Tensor], int]:
+def _start(
+    worker: WorkerState, handover: Handover, task: TrainTask
+) -> tuple[dict[str, Any], dict[str, Tensor], int]:
     """It stays on the device for all the jobs of an iteration.
 
     Each of them grows the model alike, so a checkpoint never holds an untrained layer.
@@ -99,7 +103,7 @@ def _start(lane: Lane, handover: Handover, task: TrainTask) -> tuple[dict[str, A
     tensors, fields = handover.start_model(task)
     network = NETWORKS[task.options.model].network_class()
     description, tensors = network.grown(fields["network"], tensors, task.size, task.options.seed)
-    start = {name: torch.from_numpy(tensor).to(lane.device.torch) for name, tensor in tensors.items()}
+    start = {name: torch.from_numpy(tensor).to(worker.device.torch) for name, tensor in tensors.items()}
     return description, start, fields["steps"]
 
 

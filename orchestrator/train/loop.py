@@ -24,7 +24,7 @@ from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.experiment.paths import TRAIN, Experiment
-from orchestrator.experiment.timings import Accountant
+from orchestrator.experiment.timings import TimingLog
 from orchestrator.options import Options
 from orchestrator.registry import NETWORKS
 from orchestrator.slots.pool import Job, Outcome, Pool
@@ -76,13 +76,13 @@ class Trainer:
         plan: TrainingPlan,
         pool: Pool,
         watcher: Watcher,
-        accountant: Accountant | None = None,
+        timings: TimingLog | None = None,
         decoding_bytes: int = 0,
     ) -> None:
-        """`accountant` has the timesheet that the pool fills in."""
+        """`timings` has the timesheet that the pool fills in."""
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._watcher, self._decoding_bytes = watcher, decoding_bytes
-        self._accountant = accountant or Accountant(experiment, Timesheet())
+        self._timings = timings or TimingLog(experiment, Timesheet())
         self._checkpoints = Checkpoints(experiment.models)
         self._inputs: dict[str, Any] = {
             "options": options,
@@ -135,7 +135,7 @@ class Trainer:
         self._checkpoints.clear_jobs(sparing_from=iteration)
         self._finished = self._finished_jobs(iteration)
         self._watcher.resume(iteration, end)
-        self._accountant.resume(iteration)
+        self._timings.resume(iteration)
         return iteration
 
     def _newest_sound_model(self, newest: int) -> tuple[int, TensorFile]:
@@ -196,7 +196,7 @@ class Trainer:
 
     def _iterate(self, row: Iteration) -> float:
         records, self._finished = self._finished, {}
-        self._accountant.running_jobs()
+        self._timings.running_jobs()
         # Jobs that an earlier run left have no checksums of their parts.
         spread = latency.VARIABLE in os.environ and row.merge != "pick" and not records
         if parts := count_parts(row.jobs, self._slots) if spread else 0:
@@ -206,7 +206,7 @@ class Trainer:
         self._slots = len({record["slot"] for record in ran}) or self._slots
         objective = fmean(self._good_objectives(records))
         self._advance(row, mean, fields)
-        self._accountant.close(row.iteration, objective, ran)
+        self._timings.close(row.iteration, objective, ran)
         return objective
 
     def _merge_here(self, row: Iteration, records: dict[int, Record]) -> tuple[list[Record], Tensors, Record]:
@@ -223,10 +223,10 @@ class Trainer:
                 records[job] = self._record(row, job, outcome, model)
                 ran.append(records[job])
                 self._merger.offer(job, records[job]["objective"], model)
-            self._accountant.merging()
+            self._timings.merging()
             if not (waiting := self._merger.finish()):
                 break
-            self._accountant.running_jobs()
+            self._timings.running_jobs()
             shared = None  # they write files, which cannot be lost again
         self._judge(row, records)
         return ran, *self._merger.mean()
@@ -240,7 +240,7 @@ class Trainer:
             records[job] = self._record(row, job, outcome, self._model_of(row, job, outcome))
             checksums[job] = outcome.result["parts"]
         chosen = self._judge(row, records)
-        self._accountant.merging()
+        self._timings.merging()
         paths = [self._checkpoints.part(row.iteration, part) for part in range(parts)]
         models = [self._checkpoints.job_model(row.iteration, job) for job in chosen]
         jobs = []
@@ -332,7 +332,7 @@ class Trainer:
     def _advance(self, row: Iteration, mean: Tensors, fields: Record) -> None:
         following = row.iteration + 1
         NETWORKS[self._options.model].after_merge(mean)
-        self._accountant.saving()
+        self._timings.saving()
         # So a kill loses at most this iteration, and the next may overwrite the mean before this one.
         self._finish_tidying()
         recording, self._recording = self._recording, []
@@ -346,7 +346,7 @@ class Trainer:
         # Whether to stop is known once the watcher has been offered the checkpoint.
         if not self._merger.memory or self._options.early_stopping:
             saved.result()
-        self._accountant.tidying()
+        self._timings.tidying()
 
     def _save(
         self, iteration: int, mean: Tensors, fields: Record, records: Sequence[Future[None]]

@@ -9,9 +9,9 @@ import torch
 
 from orchestrator.optimizers import build_optimizer
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES
 from orchestrator.runtime.minibatch import Minibatch
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import model_state
 from orchestrator.train.step import run_steps
@@ -28,20 +28,20 @@ _LARGEST_MINIBATCH = 1.7
 _SHARED_MODELS = 4
 
 
-def measure(lane: Lane, task: MeasureTask, context: JobContext) -> dict[str, Any]:
+def measure(worker: WorkerState, task: MeasureTask, context: JobContext) -> dict[str, Any]:
     options, criterion = task.options, OBJECTIVES[task.options.objective].criterion
-    network = criterion.made_up_network(task).to(lane.device.torch)
+    network = criterion.made_up_network(task).to(worker.device.torch)
     usual, largest = (
-        criterion.made_up_minibatch(task, network, lane.device, stretch)
+        criterion.made_up_minibatch(task, network, worker.device, stretch)
         for stretch in (1, _LARGEST_MINIBATCH)
     )
-    precision = lane.device.choose_precision(options.precision)
+    precision = worker.device.choose_precision(options.precision)
     job = Steps(options=options, learning_rate=options.final_effective_lrate, precision=precision)
     optimizer = build_optimizer(network, options)
 
     def seconds_for(steps: int, minibatch: Minibatch = usual) -> float:
-        minibatches, start = [minibatch.to(lane.device)] * steps, time.perf_counter()
-        run_steps(lane, network, optimizer, minibatches, job, context)[0].item()
+        minibatches, start = [minibatch.to(worker.device)] * steps, time.perf_counter()
+        run_steps(worker, network, optimizer, minibatches, job, context)[0].item()
         return time.perf_counter() - start
 
     # The first job of a worker also sets up its kernels.
@@ -67,6 +67,6 @@ def measure(lane: Lane, task: MeasureTask, context: JobContext) -> dict[str, Any
         "copy_seconds": time.perf_counter() - start,
         "model_bytes": model_bytes,
         "host_bytes": host_bytes + _SHARED_MODELS * model_bytes,
-        "gpu_bytes": lane.device.peak_memory(),
+        "gpu_bytes": worker.device.peak_memory(),
         "precision": precision,
     }

@@ -32,7 +32,7 @@ def checksums_of_parts(tensors: Mapping[str, Array], parts: int) -> list[str]:
     return [checksum_of(part_of(tensors, part, parts), {}) for part in range(parts)]
 
 
-def merge_part(_lane: object, task: MergePartTask, context: JobContext) -> dict[str, Any]:
+def merge_part(_worker: object, task: MergePartTask, context: JobContext) -> dict[str, Any]:
     context.begin(MERGE)
     mean = Mean()
     for path, checksum in zip(task.models, task.checksums, strict=True):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from orchestrator.networks.base import Network
 from orchestrator.optimizers.base import JobOptimizer
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES
 from orchestrator.runtime.minibatch import Minibatch
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.fast_paths import choose_paths
 from orchestrator.train.stepper import FUSED, GRAPH, KERNEL, Stepper
@@ -21,7 +21,7 @@ _MOST_CRASHES = 2
 
 
 def run_steps(
-    lane: Lane,
+    worker: WorkerState,
     network: Network,
     optimizer: JobOptimizer,
     minibatches: Iterable[Minibatch],
@@ -30,11 +30,11 @@ def run_steps(
 ) -> tuple[Tensor, int]:
     """The summed objective and its output frames. Only a worker's first job waits for the device."""
     parts = network, optimizer, job.options, job.precision
-    stepper = lane.keep("stepper", parts, lambda: Stepper(lane.device, *parts))
+    stepper = worker.keep("stepper", parts, lambda: Stepper(worker.device, *parts))
     # The 1 keeps this stream apart from the shuffle's, which is seeded by [seed, epoch].
     seed = int(np.random.default_rng([job.options.seed, job.piece, 1]).integers(2**62))
     stepper.start_job(seed)
-    outputs, wanted = 0, lane.has_fast_paths and job.options.fast_paths
+    outputs, wanted = 0, worker.has_fast_paths and job.options.fast_paths
     # A fault on the card spoils the whole process, so only the next attempt can avoid it.
     if wanted and context.crashes >= _MOST_CRASHES:
         stepper.checked = True
@@ -47,7 +47,7 @@ def run_steps(
         stepper.step(minibatch, context.splits)
         outputs += sum(minibatch.output_counts)
         context.heartbeat()
-    lane.report = partial(_report, stepper)
+    worker.report = partial(_report, stepper)
     return stepper.total.clone(), outputs
 
 

@@ -114,7 +114,7 @@ class Hooks:
                 if self._held and driver.run:
                     sys.stdout.writelines(f"{line}\n" for line in driver.run.results())
                 elif driver.queueing:
-                    driver.queueing.rehearse(due)
+                    driver.queueing.try_submissions(due)
 
     def _prepare_dag(self, prepare: Callable[..., None], **arguments: Any) -> None:
         if not hasattr(self, "_prepare"):

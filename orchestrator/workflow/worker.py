@@ -14,10 +14,10 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.pins import Pinned
 from orchestrator.networks.user.loading import load_class
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import Device, naming_faults
 from orchestrator.runtime.task import read_task
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.stopwatch import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
 from orchestrator.stages.reading import FIRST_MODEL, check_module
@@ -40,7 +40,7 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
 
     def make_handler() -> Handler:
         with naming_faults():
-            lane = Lane(device)
+            worker = WorkerState(device)
 
         def handle(payload: dict[str, Any], context: JobContext) -> dict[str, Any]:
             context.begin(LOAD)
@@ -53,10 +53,10 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
             with pinned.reading(), naming_faults():
                 check_code()
                 if not isinstance(task, InitTask):
-                    return work(lane, task, context)
+                    return work(worker, task, context)
                 draft = Checkpoints(task.output.parent).job_model(0, 0)
                 with Pinned(experiment, FIRST_MODEL).reading():
-                    result = work(lane, task.model_copy(update={"output": draft}), context)
+                    result = work(worker, task.model_copy(update={"output": draft}), context)
             sync_directory(draft.replace(task.output).parent)
             return result
 

@@ -11,7 +11,7 @@ from orchestrator.cli import check, transcribe
 from orchestrator.egs.index import read_egs
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
-from orchestrator.monitor.run_state import find_standing
+from orchestrator.monitor.run_state import find_run_state
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.terminal import compare
 from orchestrator.recipe.resolve import resolve_options
@@ -100,7 +100,7 @@ def test_text_without_spaces_is_decoded_and_judged_by_characters(capfd, search):
     assert (experiment.data("e") / "text").read_text() == "d 今 天 天 气 很 好 ok\n"
     first = experiment.wer("e").read_text().splitlines()[0]
     assert first.startswith("%CER ") and " / 8, " in first
-    status = Status(experiment, find_standing(experiment))
+    status = Status(experiment, find_run_state(experiment))
     assert (
         status.as_json()["measures"] == {"dev": "CER", "e": "CER"} and status.latest_wer["measure"] == "CER"
     )

@@ -21,7 +21,7 @@ from tests.cluster.throwaway import WITH_CLUSTER, throwaway
 from tests.waiting import wait_until
 
 TOY = [sys.executable, str(Path(__file__).parent.parent / "slots/toy_worker.py")]
-ATTENDANT = [sys.executable, "-P", "-m", "orchestrator.cluster.worker_job"]
+RELAY = [sys.executable, "-P", "-m", "orchestrator.cluster.worker_job"]
 
 
 @pytest.fixture
@@ -34,9 +34,9 @@ def experiment(tmp_path, monkeypatch):
 
 
 @contextmanager
-def queue_pool(experiment, site, workers, attendant=ATTENDANT, **settings):
+def queue_pool(experiment, site, workers, relay=RELAY, **settings):
     request = SlotRequest(None, workers, "no", max_jobs=workers, **settings)
-    queue, command = Queue(site, "korch-test"), [*attendant, str(experiment.root)]
+    queue, command = Queue(site, "korch-test"), [*relay, str(experiment.root)]
     source = QueueSlots(request, queue, command, TOY, mail=experiment.mail, logs=experiment.queue_logs)
     with Pool(TOY, request, experiment.logs, source) as pool:
         yield pool
@@ -66,7 +66,7 @@ def test_jobs_go_on_when_no_worker_can_be_had(slurm, experiment, capsys):
     assert capsys.readouterr().err.count("invalid partition specified: closed") == 1
 
     said = []
-    with queue_pool(experiment, slurm.site(), 2, attendant=["/no/such/python"]) as pool:
+    with queue_pool(experiment, slurm.site(), 2, relay=["/no/such/python"]) as pool:
 
         def has_given_up():
             list(pool.run(jobs(experiment, {}, {})))
@@ -103,16 +103,16 @@ def test_a_worker_on_another_host_leaves_when_its_driver_falls_silent(tmp_path):
         "sys.exit(worker_job.main(*sys.argv[1:]))"
     )
     command = [sys.executable, "-c", impatient, tmp_path, mailbox, *TOY]
-    with subprocess.Popen(command, env={**os.environ, "KORCH_RUN": name}) as attendant:
+    with subprocess.Popen(command, env={**os.environ, "KORCH_RUN": name}) as relay:
         try:
             wait_until(lambda: owner.touch() or "ready" in (mailbox / "to-pool").read_text())
             for _ in range(20):
                 owner.touch()
                 with pytest.raises(subprocess.TimeoutExpired):
-                    attendant.wait(0.2)
-            assert attendant.wait(120) == 130
+                    relay.wait(0.2)
+            assert relay.wait(120) == 130
         finally:
-            attendant.kill()
+            relay.kill()
 
 
 def test_the_driver_shows_a_pulse(experiment):

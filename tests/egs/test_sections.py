@@ -19,8 +19,8 @@ from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.train.tasks import ExamplesTask
 
 
@@ -47,7 +47,7 @@ def examples_of(exp):
     options = Options(objective=description["objective"], minibatch_size=2)
     task = ExamplesTask(options=options, egs=exp / "egs", features=exp / "features/train")
     criterion = OBJECTIVES[options.objective].criterion
-    return criterion.examples(Lane(Device("cpu")), task, build_network(description), "train")
+    return criterion.examples(WorkerState(Device("cpu")), task, build_network(description), "train")
 
 
 @pytest.fixture

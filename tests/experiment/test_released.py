@@ -41,7 +41,7 @@ def test_a_finished_experiment_has_a_status_and_trains_nothing(objective):
     exp = Path("exp", objective)
     before, wer = models(exp), (exp / "decode_test/wer").read_text().splitlines()[0]
     status = look_at(exp)
-    assert status.standing.state == "finished" and wer in render_report(status)
+    assert status.run.state == "finished" and wer in render_report(status)
     ran = run(command(objective))
     assert not [step for step in ran if step.startswith(("train", "combine"))]
     assert run(read_config(exp / "config.yaml")) == []

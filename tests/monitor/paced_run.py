@@ -14,12 +14,12 @@ from types import SimpleNamespace
 import numpy as np
 import yaml
 
-from orchestrator.experiment.board import Board
 from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.model_file import write_model
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.timings import Accountant
+from orchestrator.experiment.timings import TimingLog
 from orchestrator.options import Options
 from orchestrator.slots.pool import Pool, SlotRequest
 from orchestrator.slots.timesheet import Timesheet
@@ -73,9 +73,9 @@ def train(exp, pace, frames, gpus=0, cores=2, megabytes=0.001, **given):
     request = SlotRequest(gpus, cores, jobs_per_gpu=options.jobs_per_gpu, max_jobs=plan.most_jobs)
     with Ownership(experiment).own():
         ends = [time.monotonic()]
-        sheet = Timesheet(Board(experiment).post)
+        sheet = Timesheet(LiveSlots(experiment).post)
         with Pool(worker, request, experiment.logs, timesheet=sheet) as pool:
-            trainer = Trainer(experiment, options, plan, pool, NO_WATCHER, Accountant(experiment, sheet))
+            trainer = Trainer(experiment, options, plan, pool, NO_WATCHER, TimingLog(experiment, sheet))
             trainer.train(len(plan.schedule), lambda *_: ends.append(time.monotonic()))
     return ends[-1] - ends[0]
 

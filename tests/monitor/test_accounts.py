@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.experiment.board import Board
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.timings import account_for
 from orchestrator.monitor.usage import CAUSES, Usage
@@ -78,15 +78,15 @@ def test_slots_that_take_turns_at_being_slow_are_not_blamed():
 def test_a_slow_slot_is_one_that_stays_slow(second_slot, factor):
     accounts = [iteration([10, 50], 2, 0, startup=1)]
     accounts += [iteration([10, seconds], 2, number) for number, seconds in enumerate(second_slot, 1)]
-    laggard = Usage(accounts).laggard()
-    assert (laggard and laggard.factor) == factor
+    straggler = Usage(accounts).straggler()
+    assert (straggler and straggler.factor) == factor
 
 
 def test_a_gpu_with_one_job_is_not_slow_beside_one_that_runs_two_at_once():
     job = {"host": "here", "frames": 1000, "start": 0, "end": 10}
     jobs = [{**job, "slot": slot, "device": f"GPU-{slot}"} for slot in (0, 0, 1)]
     account = account_for(0, 0, 10, -1.0, jobs, {slot: {"compute": 10.0} for slot in (0, 1)})
-    assert Usage([account] * 8).laggard() is None
+    assert Usage([account] * 8).straggler() is None
 
 
 @pytest.mark.parametrize(
@@ -192,13 +192,13 @@ def test_the_advised_job_counts_fill_every_wave(first, rise, slots):
 
 def test_the_board_shows_a_merge_that_begins_just_after_a_post(tmp_path, monkeypatch):
     now = 100.0
-    monkeypatch.setattr("orchestrator.experiment.board.time", SimpleNamespace(monotonic=lambda: now))
-    board = Board(Experiment(tmp_path))
+    monkeypatch.setattr("orchestrator.experiment.live_slots.time", SimpleNamespace(monotonic=lambda: now))
+    board = LiveSlots(Experiment(tmp_path))
     sheet = Timesheet(board.post)
     sheet.line(0).become("busy", "train.0.1")
     sheet.idle_as("idle")
     now += 30
-    sheet.note_vacancies(1, {0}, 1, [])
+    sheet.note_empty_slots(1, {0}, 1, [])
     now += 0.1
     sheet.line(0).become("idle")
     sheet.idle_as("merge")

@@ -17,7 +17,7 @@ from orchestrator.monitor.events import EventLog
 from orchestrator.monitor.publisher import Publisher
 from orchestrator.monitor.report import render_report
 from orchestrator.monitor.run_state import look_at
-from orchestrator.monitor.status import Standing, Status
+from orchestrator.monitor.status import RunState, Status
 from orchestrator.stages.step import Step
 from tests.monitor.long_experiment import fabricate
 from tests.slots.processes import KORCH
@@ -232,7 +232,7 @@ def test_a_checkpoint_that_is_ahead_of_its_record_makes_no_run_an_estimate(tmp_p
 
 def test_time_is_left_while_an_earlier_stage_is_redone_in_the_midst_of_training(tmp_path):
     experiment = fabricate(tmp_path, pieces=35, done=0.5)
-    left = [Status(experiment, Standing("alive", stage)).seconds_left for stage in ("train", "features")]
+    left = [Status(experiment, RunState("alive", stage)).seconds_left for stage in ("train", "features")]
     assert left[0] == left[1] > 0
 
 

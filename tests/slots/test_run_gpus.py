@@ -93,10 +93,10 @@ def test_jobs_spread_before_they_stack(host):
 
 
 RACE = """
-from orchestrator.slots.claims import Claimant
+from orchestrator.slots.claims import GpuAllocator
 from orchestrator.slots.inventory import Inventory
 
-slow, quick = (Claimant(Inventory(), name, sharing=3) for name in ("slow", "quick"))
+slow, quick = (GpuAllocator(Inventory(), name, sharing=3) for name in ("slow", "quick"))
 queue, claims = slow._queue, []
 
 def overtaken(*arguments, **keywords):

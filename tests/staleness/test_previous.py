@@ -83,7 +83,7 @@ def test_every_command_takes_what_was_set_aside(trained, capsys, exit_stage):
     ]
     assert heard[0] == heard[1] and len(heard[0]) == 4
     status = look_at(KEPT)
-    assert (status.standing.state, status.iteration) == (("stopped", 2) if exit_stage else ("finished", 4))
+    assert (status.run.state, status.iteration) == (("stopped", 2) if exit_stage else ("finished", 4))
     trained.run_here(exp="exp/tuned", init_model=KEPT, exit_stage=1)
 
     with no_training():
@@ -241,7 +241,7 @@ def test_what_the_first_release_trained_comes_back_too(tmp_path, monkeypatch):
 
     with no_training(), mock.patch("orchestrator.recipe.autotune.fitted_defaults", fitted_otherwise):
         carry_out(Run(resolve_options({**options, "dev": None}), 1), target="data")
-        assert look_at(Path("exp/ctc/previous/1")).standing.state == "finished"
+        assert look_at(Path("exp/ctc/previous/1")).run.state == "finished"
         carry_out(Run(resolve_options(options), 1))
     assert results(Path("exp/ctc")) == before
 

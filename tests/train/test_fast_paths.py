@@ -12,14 +12,15 @@ from orchestrator.objectives.nnet2.loss import chunk_minibatch
 from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.graphs import Graphs
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
 from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import Steps
-from tests.train import recording, test_pnorm
+from tests.objectives.nnet2 import test_pnorm
+from tests.runtime import recording
 from tests.train.test_step import DESCRIPTION, NOISE, examples, steps_of
 
 LENGTHS = [(31, 40, 17, 25, 9), (33, 38, 20, 22, 12), (90, 80), (29, 41, 17, 25, 9), (85, 88), (84, 70)]
@@ -49,8 +50,11 @@ def replays(monkeypatch):
 
 def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings):
     """Two jobs on one worker. Gives their objectives, the change in the weights, and the report."""
-    lane, description = Lane(Device(device)), {"bottleneck_dim": 8, "optimizer": "muon", **DESCRIPTION}
-    lane.has_fast_paths, description["model"] = fast, model
+    worker, description = (
+        WorkerState(Device(device)),
+        {"bottleneck_dim": 8, "optimizer": "muon", **DESCRIPTION},
+    )
+    worker.has_fast_paths, description["model"] = fast, model
     network = build_network(description)
     network.initialise(torch.Generator().manual_seed(0))
     first = copy.deepcopy(network.to(device).state_dict())
@@ -58,11 +62,13 @@ def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings)
     for piece, (steps, rate) in enumerate(JOBS):
         job = steps_of(rate, piece=piece, **NOISE | settings)
         optimizer.start_job(steps, rate, DTYPES[job.precision])
-        minibatches = [examples(lane.device, lengths) for lengths in LENGTHS]
-        total, _ = run_steps(lane, network, optimizer, minibatches, job, JobContext(splits, crashes=crashes))
+        minibatches = [examples(worker.device, lengths) for lengths in LENGTHS]
+        total, _ = run_steps(
+            worker, network, optimizer, minibatches, job, JobContext(splits, crashes=crashes)
+        )
         totals.append(total.item())
     change = torch.cat([(each - first[name]).flatten() for name, each in network.state_dict().items()])
-    return totals, change.cpu(), lane.report()
+    return totals, change.cpu(), worker.report()
 
 
 def assert_alike(fast, plain, tolerance):
@@ -199,18 +205,18 @@ def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
 
 
 def train_nnet2(*, fast, device="cpu"):
-    lane, options = Lane(Device(device)), Options(objective="ce", precondition_rank_out=8)
-    lane.has_fast_paths, network = fast, test_pnorm.network_of(*test_pnorm.new_model()).to(device)
+    worker, options = WorkerState(Device(device)), Options(objective="ce", precondition_rank_out=8)
+    worker.has_fast_paths, network = fast, test_pnorm.network_of(*test_pnorm.new_model()).to(device)
     optimizer, totals = build_optimizer(network, options), []
     first = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
     for rate in (0.01, 0.003):
         optimizer.start_job(0, rate, torch.float32)
         batches = (test_pnorm.examples(network, 32 if step < 15 else 9, seed=step) for step in range(16))
-        minibatches = [chunk_minibatch(*batch, lane.device).to(lane.device) for batch in batches]
+        minibatches = [chunk_minibatch(*batch, worker.device).to(worker.device) for batch in batches]
         job = Steps(options=options, learning_rate=rate, precision="fp32")
-        totals.append(run_steps(lane, network, optimizer, minibatches, job, JobContext())[0])
+        totals.append(run_steps(worker, network, optimizer, minibatches, job, JobContext())[0])
     change = torch.nn.utils.parameters_to_vector(network.parameters()).detach() - first
-    return [each.item() for each in totals], change.cpu(), lane.report()
+    return [each.item() for each in totals], change.cpu(), worker.report()
 
 
 def test_nnet2_replays_all_but_a_jobs_first_steps(replays):
@@ -229,12 +235,14 @@ def test_a_card_replays_nnet2():
 @pytest.mark.gpu
 @pytest.mark.parametrize("objective", ["ctc", "lfmmi"])
 def test_no_step_waits_for_a_card(objective):
-    lane, maker = Lane(Device("cuda")), made_up_graphs(12, 50) if objective == "lfmmi" else None
-    network, optimizer, minibatch, *rest = made_up_job(Options(objective=objective), lane.device, 300, maker)
-    run_steps(lane, network, optimizer, [minibatch], *rest, JobContext())
+    worker, maker = WorkerState(Device("cuda")), made_up_graphs(12, 50) if objective == "lfmmi" else None
+    network, optimizer, minibatch, *rest = made_up_job(
+        Options(objective=objective), worker.device, 300, maker
+    )
+    run_steps(worker, network, optimizer, [minibatch], *rest, JobContext())
     torch.cuda.set_sync_debug_mode("error")
     try:
-        total, _ = run_steps(lane, network, optimizer, [minibatch] * 8, *rest, JobContext())
+        total, _ = run_steps(worker, network, optimizer, [minibatch] * 8, *rest, JobContext())
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert total.isfinite() and {"graph", "kernel"} <= set(lane.report()["fast_paths"])
+    assert total.isfinite() and {"graph", "kernel"} <= set(worker.report()["fast_paths"])

@@ -15,7 +15,7 @@ from orchestrator.base import latency
 from orchestrator.base.shared_tensors import Attachments, SharedTensors
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.model_file import read_model
-from orchestrator.runtime.cache import Lane
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train import job, loop, merge_parts
 from orchestrator.train.handover import Handover, copy_state
@@ -60,7 +60,7 @@ def give(handover, path, state, mark=1, seconds=0, **fields):
     return handover.give(state, {"steps": 1}, task, seconds)
 
 
-def test_a_lane_lends_two_models_at_most_and_writes_any_others(tmp_path):
+def test_a_worker_lends_two_models_at_most_and_writes_any_others(tmp_path):
     handover, state, path = Handover(), {"a": torch.ones(3), "n": torch.tensor(7)}, tmp_path / "job"
     assert "shared" not in give(handover, path, state, seconds=31)[0]
     first, second, third = (give(handover, path, state)[0] for _ in range(3))
@@ -173,10 +173,10 @@ def test_a_merge_by_the_workers_gives_the_same_bits(in_memory, tmp_path, monkeyp
 
 
 def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_path, monkeypatch):
-    def losing(lane, task, context, sound=job.train):
-        # In a lane that is gone before the loop looks.
+    def losing(worker, task, context, sound=job.train):
+        # In a worker that is gone before the loop looks.
         doomed = task.output.match("1.4.safetensors")
-        return sound(Lane(lane.device) if doomed else lane, task, context)
+        return sound(WorkerState(worker.device) if doomed else worker, task, context)
 
     monkeypatch.setattr(job, "train", losing)
     project = train(tmp_path)
@@ -185,8 +185,8 @@ def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_
 
 
 def test_weights_that_a_last_step_has_ruined_are_found_in_the_sum(tmp_path, monkeypatch, capfd):
-    def ruining(lane, network, optimizer, minibatches, task, context):
-        result = run_steps(lane, network, optimizer, minibatches, task, context)
+    def ruining(worker, network, optimizer, minibatches, task, context):
+        result = run_steps(worker, network, optimizer, minibatches, task, context)
         if task.output.match("2.3.safetensors"):
             network.output.bias.data[0] = np.inf
         return result

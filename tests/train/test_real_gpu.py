@@ -9,9 +9,10 @@ import torch
 
 from orchestrator.networks import build_network
 from orchestrator.runtime.device import Device
-from tests.chain import test_tdnnf
+from tests.networks import test_tdnnf
+from tests.objectives.nnet2 import test_pnorm
 from tests.slots.processes import KORCH
-from tests.train import test_pnorm, test_step
+from tests.train import test_step
 
 STEPS = 5
 

@@ -9,10 +9,10 @@ from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.muon import Optimizer, orthogonalise
 from orchestrator.options import Options
 from orchestrator.runtime.augment import spec_augment
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
 from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import Steps
@@ -48,10 +48,10 @@ def steps_of(rate=0.02, precision="fp32", piece=0, **options):
 
 
 def train(network, steps, *, device="cpu", splits=1, **settings):
-    lane, job = Lane(Device(device)), steps_of(**settings)
+    worker, job = WorkerState(Device(device)), steps_of(**settings)
     optimizer = Optimizer(dict(network.to(device).named_parameters()), network.hidden_matrices(), 5, 0.1)
     optimizer.start_job(0, job.learning_rate, DTYPES[job.precision])
-    return run_steps(lane, network, optimizer, [examples(lane.device)] * steps, job, JobContext(splits))
+    return run_steps(worker, network, optimizer, [examples(worker.device)] * steps, job, JobContext(splits))
 
 
 def test_padding_and_neighbours_do_not_change_an_utterances_output():

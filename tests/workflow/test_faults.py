@@ -70,7 +70,7 @@ def test_an_archive_that_rots_during_training_is_named_and_rebuilt(finished, ref
     (finished.directory / "go").touch()
     assert driver.wait(timeout=120) == 1
     assert "feats.0.ark is damaged" in driver.output.read_text()
-    assert "feats.0.ark is damaged" in look_at(finished.exp).standing.reason
+    assert "feats.0.ark is damaged" in look_at(finished.exp).run.reason
     assert "dead, in stage train" in (finished.exp / "report.html").read_text()
     finished.run("combine")
     assert finished.tensors() == reference.tensors()

@@ -62,6 +62,6 @@ def test_a_second_run_is_refused_but_other_experiments_and_dry_runs_go_on(finish
     kill([driver.pid], signal.SIGTERM)
     assert driver.wait(timeout=60) == 128 + signal.SIGTERM
     assert "stopped. The same command carries on" in driver.output.read_text()
-    standing = look_at(finished.exp).standing
-    assert standing.state == "stopped" and "SIGTERM" in standing.reason
+    run = look_at(finished.exp).run
+    assert run.state == "stopped" and "SIGTERM" in run.reason
     wait_until(lambda: not finished.processes(), 30)

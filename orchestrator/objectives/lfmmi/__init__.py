@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import TRAIN, Experiment, lender_of
-from orchestrator.objectives import Description, Objective, Rehearsal, Sources, Texts
+from orchestrator.objectives import Description, EgsEstimate, Objective, Sources, Texts
 from orchestrator.options import Options, Section, option
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Lfmmi(Objective):
             Tree.estimate(lexicon, text, ChainOptions.of(options), inherited_biphones(options))
         )
 
-    def rehearsal(self, run: "Run") -> Rehearsal:
+    def estimate_egs(self, run: "Run") -> EgsEstimate:
         """The measured steps train on the words of one transcript of the usual length."""
         from orchestrator.objectives.lfmmi.egs import write_graph_maker
         from orchestrator.objectives.lfmmi.graphs import GraphMaker
@@ -130,4 +130,4 @@ class Lfmmi(Objective):
         maker = GraphMaker.estimate(
             lexicon, text, known[len(known) // 2] if known else (), ChainOptions.of(run.options)
         )
-        return Rehearsal(maker.tree.num_pdfs, write=lambda folder: write_graph_maker(folder, maker))
+        return EgsEstimate(maker.tree.num_pdfs, write=lambda folder: write_graph_maker(folder, maker))

@@ -47,16 +47,16 @@ class Supervisor:
 
 class _SupervisedUtterances(Utterances):
     def _reader(self, egs: Egs) -> Callable[[Array], Minibatch]:
-        read, lane, directory, name = super()._reader(egs), self._lane, self._task.egs, self._name
-        supervisor = lane.keep(
+        read, worker, directory, name = super()._reader(egs), self._worker, self._task.egs, self._name
+        supervisor = worker.keep(
             "supervisor",
             directory,
-            lambda: Supervisor(read_graph_maker(directory), self._options, lane.device),
+            lambda: Supervisor(read_graph_maker(directory), self._options, worker.device),
         )
         # The egs of korch 0.1 have only the words.
         if not has_numerators(directory, name):
             return lambda examples: supervisor.supervise(read(examples), list(map(egs.labels_of, examples)))
-        stored = lane.keep(f"{name} numerators", directory, lambda: StoredNumerators(directory, name))
+        stored = worker.keep(f"{name} numerators", directory, lambda: StoredNumerators(directory, name))
         return lambda examples: supervisor.attach(
             read(examples), [stored[row] for row in egs.rows[examples].tolist()]
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.networks import NetworkSpec
-from orchestrator.objectives import Description, Objective, Rehearsal, Sources
+from orchestrator.objectives import Description, EgsEstimate, Objective, Sources
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
 from orchestrator.options import Options, Section, option
 from orchestrator.options.section import CommaList, UserPath
@@ -168,11 +168,11 @@ class Nnet2(Objective):
         if not kept.kaldi_model.exists():
             complete_for_kaldi(kept, experiment, options)
 
-    def rehearsal(self, run: "Run") -> Rehearsal:
+    def estimate_egs(self, run: "Run") -> EgsEstimate:
         from orchestrator.objectives.nnet2.inputs import KaldiRecipe
 
         assert isinstance(run.sources, KaldiRecipe)
-        return run.sources.rehearsal()
+        return run.sources.estimate_egs()
 
     def plan(self, options: Options, amounts: "Amounts") -> "TrainingPlan":
         from orchestrator.objectives.nnet2.training import plan_nnet2

@@ -16,8 +16,8 @@ from orchestrator.networks.base import Network
 from orchestrator.objectives.nnet2 import Nnet2Options
 from orchestrator.objectives.nnet2.loss import Chunks, ce
 from orchestrator.objectives.nnet2.training import FitTask
-from orchestrator.runtime.cache import Lane, to_host
 from orchestrator.runtime.minibatch import Minibatch
+from orchestrator.runtime.worker_state import WorkerState, to_host
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.merge import Mean
 
@@ -30,23 +30,23 @@ _EVALUATIONS = 10
 _SCALE_STEP = 0.1
 
 
-def fit_combination(lane: Lane, task: FitTask, context: JobContext) -> dict[str, Any]:
+def fit_combination(worker: WorkerState, task: FitTask, context: JobContext) -> dict[str, Any]:
     last = read_model(task.models[-1])
-    network, description = lane.trained_network(task.models[-1])
+    network, description = worker.trained_network(task.models[-1])
     means, count = _means_of_runs(task.models, description, task.options.max_models_combine, context)
     mix = _Mix(network, means)
-    examples = Chunks(lane, task, network, TRAIN)
+    examples = Chunks(worker, task, network, TRAIN)
     parts = list(_subset(examples, _LABELS, context))
     frames = sum(sum(part.output_counts) for part in parts)
     # Without a loss scale, fp16 would lose these gradients.
-    precision = "bf16" if last.fields["precision"] == lane.device.fastest_precision() == "bf16" else "fp32"
+    precision = "bf16" if last.fields["precision"] == worker.device.fastest_precision() == "bf16" else "fp32"
     tried: list[tuple[float, Tensor]] = []
 
     def evaluate() -> float:
         mix.apply()
-        total = torch.zeros((), device=lane.device.torch)
+        total = torch.zeros((), device=worker.device.torch)
         for part in parts:
-            with lane.device.autocast(precision):
+            with worker.device.autocast(precision):
                 logits = network(part.features, part.output_frames)
             value = ce(logits, part)
             (value / -frames).backward()
@@ -61,7 +61,7 @@ def fit_combination(lane: Lane, task: FitTask, context: JobContext) -> dict[str,
     loss, fitted = min(tried, key=lambda each: each[0])
     context.log(f"The objective on {frames} training labels went from {-tried[0][0]:.6g} to {-loss:.6g}")
 
-    dev = Chunks(lane, task.model_copy(update={"features": task.dev_features}), network, DEV)
+    dev = Chunks(worker, task.model_copy(update={"features": task.dev_features}), network, DEV)
 
     @torch.no_grad()
     def on_dev(weights: Tensor) -> float:

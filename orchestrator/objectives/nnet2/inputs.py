@@ -21,12 +21,12 @@ from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.matrix import Matrix
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
-from orchestrator.objectives import Rehearsal, Sources
+from orchestrator.objectives import EgsEstimate, Sources
 from orchestrator.objectives.nnet2 import Nnet2Options
 from orchestrator.options import Options, default_of
 from orchestrator.recipe.resolve import Inputs, data_dir_of
 from orchestrator.stages import facts
-from orchestrator.stages.lending import locate
+from orchestrator.stages.shared_egs import locate
 
 _SHAPE_OPTIONS = (
     "splice_indexes num_hidden_layers pnorm_input_dim pnorm_output_dim bias_stddev lda_dim add_layers_period "
@@ -87,10 +87,10 @@ class KaldiRecipe(Sources):
             for name, own in places.items()
         }
 
-    def rehearsal(self) -> Rehearsal:
+    def estimate_egs(self) -> EgsEstimate:
         first, ivectors = self._sets[TRAIN][0], self.given[TRAIN].ivectors
         ivector_dim = matrix_shape(ivectors[first.id], first)[1] if ivectors else 0
-        return Rehearsal(self.transitions.num_pdfs, ivector_dim, label_bytes=2)
+        return EgsEstimate(self.transitions.num_pdfs, ivector_dim, label_bytes=2)
 
     def _given_fact(self, name: str, digests: Digests) -> str:
         """Features that were once indexed with a `cmvn.scp` also serve a model that has no use for it."""

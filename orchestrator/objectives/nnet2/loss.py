@@ -30,9 +30,9 @@ from orchestrator.objectives.nnet2.chunks import (
 )
 from orchestrator.objectives.nnet2.egs import read_silent_pdfs
 from orchestrator.objectives.nnet2.lda import Lda
-from orchestrator.runtime.cache import Lane, load
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, host_buffer
+from orchestrator.runtime.worker_state import WorkerState, load
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.criterion import Criterion, Model
 from orchestrator.train.examples import IndexedExamples
@@ -58,12 +58,12 @@ class Chunks(IndexedExamples):
         stride = self._network.label_stride
         section, number, examples, frames = self._section(piece, per_epoch)
         own, chunks = deal_piece(frames, width, section.pieces, section.seed, number, stride)
-        lane, key = self._lane, (self._features, examples[own].tobytes())
-        egs = lane.keep("pool's egs", key, lambda: self.egs.select(examples[own]))
+        worker, key = self._worker, (self._features, examples[own].tobytes())
+        egs = worker.keep("pool's egs", key, lambda: self.egs.select(examples[own]))
         chunks[:, 0] = own.searchsorted(chunks[:, 0])
-        spreading = lane.reader.submit(spread_evenly, egs, chunks)
-        mapper = lane.reader.map if lane.readers > 1 else map
-        pool = lane.keep("pool", key, lambda: FramePool(egs, np.arange(len(own)), self._features, mapper))
+        spreading = worker.reader.submit(spread_evenly, egs, chunks)
+        mapper = worker.reader.map if worker.readers > 1 else map
+        pool = worker.keep("pool", key, lambda: FramePool(egs, np.arange(len(own)), self._features, mapper))
         size = max(1, minibatch_size // width)
         values = size * chunk_frames(width, stride, self._network.margins) * self._features.dim
         at_once = size * max(1, _CHUNK_VALUES_AT_ONCE // values)
@@ -82,7 +82,7 @@ class Chunks(IndexedExamples):
         return self._stream(read, list(map(np.sort, in_length_order(egs.frames, _UTTERANCES_AT_ONCE))))
 
     def _cut(self, pool: FramePool, chunks: Array, width: int, stride: int = 1) -> Minibatch:
-        margins, device = self._network.margins, self._lane.device
+        margins, device = self._network.margins, self._worker.device
         features = host_buffer(
             (len(chunks), chunk_frames(width, stride, margins), self._features.dim), device
         )
@@ -99,9 +99,9 @@ def chunk_minibatch(features: Array | Tensor, labels: Array, device: Device) -> 
 class Nnet2Criterion(Criterion):
     loss, examples = staticmethod(ce), Chunks
 
-    def first_model(self, lane: Lane, task: InitTask, context: JobContext) -> Model:
+    def first_model(self, worker: WorkerState, task: InitTask, context: JobContext) -> Model:
         options, own = task.options, network_options(task.options)
-        features, egs = lane.features(task.features, own), lane.egs(task.egs, TRAIN)
+        features, egs = worker.features(task.features, own), worker.egs(task.egs, TRAIN)
         assert isinstance(features, GivenFeatures)
         description = pnorm_weights.describe(own, features.dim, features.ivector_dim, len(egs.labels))
         if options.init_model:

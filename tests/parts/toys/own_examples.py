@@ -9,7 +9,7 @@ from orchestrator.networks import build_network, network_options
 from orchestrator.objectives import Objective
 from orchestrator.objectives.nnet2.loss import ce, chunk_minibatch
 from orchestrator.options.core import StepOptions
-from orchestrator.runtime.cache import to_host
+from orchestrator.runtime.worker_state import to_host
 from orchestrator.train.criterion import Criterion
 from orchestrator.train.examples import Examples
 from orchestrator.train.plan import Amounts
@@ -32,8 +32,8 @@ class Signs(Objective):
 
 
 class Numbers(Examples):
-    def __init__(self, lane, task, network, name):
-        self._device = lane.device
+    def __init__(self, worker, task, network, name):
+        self._device = worker.device
 
     def piece(self, piece, per_epoch, minibatch_size):
         numbers = np.random.default_rng(piece).standard_normal((10, minibatch_size, 5, 1), np.float32)
@@ -50,7 +50,7 @@ class SignsCriterion(Criterion):
     def dev_size(self, task):
         return 40
 
-    def first_model(self, lane, task, context):
+    def first_model(self, worker, task, context):
         description = network_options(task.options) | {"feature_dim": 1, "units": ["positive"]}
         network = build_network(description)
         network.initialise(torch.Generator().manual_seed(task.options.seed))

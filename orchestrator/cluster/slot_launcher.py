@@ -1,7 +1,7 @@
 """Takes one slot on the host that a scheduler has put us on, and becomes the worker in it.
 
-`python -m orchestrator.cluster.seat REQUEST COMMAND...`. The slot is chosen as on any host: among the
-devices that the scheduler granted, or by the locks where it grants none.
+`python -m orchestrator.cluster.slot_launcher REQUEST COMMAND...`. The slot is chosen as on any host:
+among the devices that the scheduler granted, or by the locks where it grants none.
 """
 
 import json
@@ -23,7 +23,13 @@ def one_slot(request: SlotRequest) -> SlotRequest:
 
 
 def launcher(request: SlotRequest) -> list[str]:
-    return [sys.executable, "-P", "-m", "orchestrator.cluster.seat", json.dumps(asdict(one_slot(request)))]
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        "orchestrator.cluster.slot_launcher",
+        json.dumps(asdict(one_slot(request))),
+    ]
 
 
 def main(request: str, command: Sequence[str]) -> NoReturn:

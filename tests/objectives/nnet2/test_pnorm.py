@@ -22,14 +22,14 @@ from orchestrator.objectives.nnet2.loss import ce, chunk_minibatch
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.preconditioner import Preconditioner, finish_minibatch, reestimate
 from orchestrator.options import Options
-from orchestrator.runtime.cache import Lane, load, to_host
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
+from orchestrator.runtime.worker_state import WorkerState, load, to_host
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import Steps
 from tests.kaldi.archives import read_matrices
-from tests.train.recording import capture
+from tests.runtime.recording import capture
 
 OPTIONS = Options(
     objective="ce",
@@ -97,13 +97,13 @@ def examples(network, count, width=1, seed=0):
 
 
 def train(network, batches, *, rate=0.01, optimizer="natural", device="cpu", splits=1, precision="fp32"):
-    lane = Lane(Device(device))
+    worker = WorkerState(Device(device))
     options = OPTIONS.model_copy(update={"optimizer": optimizer, "precondition_rank_out": 30})
     job = Steps(options=options, learning_rate=rate, precision=precision)
     built = build_optimizer(network.to(device), options)
     built.start_job(0, rate, DTYPES[precision])
-    minibatches = [chunk_minibatch(*batch, lane.device).to(lane.device) for batch in batches]
-    total, labels = run_steps(lane, network, built, minibatches, job, JobContext(splits))
+    minibatches = [chunk_minibatch(*batch, worker.device).to(worker.device) for batch in batches]
+    total, labels = run_steps(worker, network, built, minibatches, job, JobContext(splits))
     return total / labels
 
 

@@ -1,4 +1,4 @@
-"""What a worker keeps from one job to the next. Each job that shares a card has a lane of its own."""
+"""What a worker keeps from one job to the next. Jobs that share a card each have their own."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _Kept = TypeVar("_Kept")
 
 
-class Lane:
+class WorkerState:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.reader, self.readers = ThreadPoolExecutor(1, "reader"), 1

@@ -10,9 +10,9 @@ from orchestrator.egs.index import write_index
 from orchestrator.features.store import FeatureSet
 from orchestrator.objectives.nnet2 import loss
 from orchestrator.options import Options
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.minibatch import Minibatch, collate, read_ahead
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.train.tasks import ExamplesTask
 from tests.features.test_store import build, ready_made
 
@@ -63,9 +63,12 @@ def test_chunks_that_are_cut_together_come_as_their_own_minibatches(tmp_path, mo
     build(tmp_path, ready_made(tmp_path / "own.ark", matrices))
     write_index(tmp_path, "train", FeatureSet(tmp_path, "none"), labels.__getitem__, [], "")
     task = ExamplesTask(options=Options(objective="ce", minibatch_size=8), egs=tmp_path, features=tmp_path)
-    network, lane = SimpleNamespace(margins=(1, 0), label_stride=1, description={"cmvn": "none"}), Lane(CPU)
-    lane.use_readers(readers)
-    source = loss.Chunks(lane, task, network, "train")
+    network, worker = (
+        SimpleNamespace(margins=(1, 0), label_stride=1, description={"cmvn": "none"}),
+        WorkerState(CPU),
+    )
+    worker.use_readers(readers)
+    source = loss.Chunks(worker, task, network, "train")
 
     def piece(values_at_once):
         monkeypatch.setattr(loss, "_CHUNK_VALUES_AT_ONCE", values_at_once)

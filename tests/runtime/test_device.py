@@ -48,13 +48,13 @@ def test_only_tf32_allows_tensorfloat_and_a_module_can_still_use_torchs_switches
     assert torch.get_float32_matmul_precision() == ("high" if precision == "tf32" else "highest")
 
 
-def test_a_lane_has_its_own_stream_and_runs_its_own_backward_pass(card, monkeypatch):
+def test_a_worker_has_its_own_stream_and_runs_its_own_backward_pass(card, monkeypatch):
     device, streams = card(8), []
     monkeypatch.setattr(torch.cuda, "Stream", object)
     monkeypatch.setattr(torch.cuda, "set_stream", streams.append)
     for _ in range(2):
-        with ThreadPoolExecutor(1, initializer=device.use_own_stream) as lane:
-            assert not lane.submit(torch.autograd.is_multithreading_enabled).result()
+        with ThreadPoolExecutor(1, initializer=device.use_own_stream) as worker:
+            assert not worker.submit(torch.autograd.is_multithreading_enabled).result()
     assert len(set(streams)) == 2 and torch.autograd.is_multithreading_enabled()
 
 

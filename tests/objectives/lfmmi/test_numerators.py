@@ -13,10 +13,10 @@ from orchestrator.objectives.lfmmi.batches import ChainCriterion
 from orchestrator.objectives.lfmmi.egs import write_graph_maker
 from orchestrator.objectives.lfmmi.numerators import write_numerators
 from orchestrator.options import Options
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import Device
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.train.tasks import ExamplesTask
-from tests.chain.test_sums import graph_maker
+from tests.objectives.lfmmi.test_sums import graph_maker
 
 OPTIONS = Options(objective="lfmmi", l2_regularize=0.0)
 # The last has more states than a byte can number.
@@ -38,12 +38,15 @@ def write_egs(directory, speeds=1):
 
 
 def read(directory, examples):
-    lane, task = Lane(Device("cpu")), ExamplesTask(options=OPTIONS, egs=directory, features=directory)
-    lane.features = lambda *_: SimpleNamespace(
+    worker, task = (
+        WorkerState(Device("cpu")),
+        ExamplesTask(options=OPTIONS, egs=directory, features=directory),
+    )
+    worker.features = lambda *_: SimpleNamespace(
         dim=1, frames_of=lambda _: 1, read_into=lambda _, out: out.fill(0)
     )
     network = SimpleNamespace(description={}, subsampling=1, margins=(0, 0))
-    source = ChainCriterion.examples(lane, task, network, "train")
+    source = ChainCriterion.examples(worker, task, network, "train")
     return source._reader(source.egs.select(np.array(examples)))(np.arange(len(examples))[::-1]).tensors()
 
 

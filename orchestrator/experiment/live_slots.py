@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 _SECONDS_BETWEEN_POSTS = 1.0
 
 
-class Board:
+class LiveSlots:
     def __init__(self, experiment: Experiment) -> None:
         self._path = experiment.stamps / "slots.json"
         self._next_post = 0.0
@@ -22,7 +22,7 @@ class Board:
         self._phase, self._phase_began = "", 0.0
 
     def post(self, sheet: Timesheet) -> None:
-        """The observer of a timesheet. A board that cannot be written stops no training."""
+        """The observer of a timesheet. A live_slots that cannot be written stops no training."""
         if not any(line.state for line in sheet.lines.values()):
             if self._posted:
                 self.clear()

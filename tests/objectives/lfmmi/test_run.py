@@ -20,7 +20,7 @@ from orchestrator.recipe.resolve import resolve_options
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.stages.forecast import Forecast
 from orchestrator.staleness.run import Run
-from tests.chain.test_tdnnf import unevenness
+from tests.networks.test_tdnnf import unevenness
 from tests.workflow.in_process import OwnPool
 from tests.workflow.killing import run_with_kills
 from tests.workflow.project import Project

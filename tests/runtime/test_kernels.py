@@ -30,10 +30,10 @@ from orchestrator.runtime.device import Device
 from orchestrator.runtime.forward_backward import PackedDenominator
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.packing import LEAK, Graph, pack_numerators
-from tests.chain.test_sums import graph_maker
 from tests.needs import require
+from tests.objectives.lfmmi.test_sums import graph_maker
+from tests.runtime.recording import Recording
 from tests.slots.processes import KORCH
-from tests.train.recording import Recording
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = {"leaky_hmm_coefficient": 0.1, "l2_regularize": 0.01, "xent_regularize": 0.2}

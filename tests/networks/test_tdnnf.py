@@ -7,12 +7,12 @@ from orchestrator.networks.constraint import constrain
 from orchestrator.objectives.lfmmi.batches import Supervisor
 from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
-from orchestrator.runtime.cache import Lane
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
+from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.step import run_steps
-from tests.chain.test_sums import graph_maker
+from tests.objectives.lfmmi.test_sums import graph_maker
 from tests.train.test_step import steps_of
 
 MAKER = graph_maker()
@@ -49,11 +49,11 @@ def examples(device):
 
 
 def train(network, steps, *, device="cpu", splits=1, **settings):
-    lane, job = Lane(Device(device)), steps_of(**CALM, **settings)
+    worker, job = WorkerState(Device(device)), steps_of(**CALM, **settings)
     optimizer = build_optimizer(network.to(device), job.options)
     optimizer.start_job(0, 0.02, DTYPES[job.precision])
-    minibatches = [examples(lane.device)] * steps
-    return run_steps(lane, network, optimizer, minibatches, job, JobContext(splits))[0]
+    minibatches = [examples(worker.device)] * steps
+    return run_steps(worker, network, optimizer, minibatches, job, JobContext(splits))[0]
 
 
 def test_padding_does_not_change_an_utterances_output():
