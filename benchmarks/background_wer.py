@@ -2,8 +2,8 @@
 
     .venv/bin/python -m benchmarks.background_wer [EPOCHS]
 
-The digits recipe as it is has its slots measure at the end. With EPOCHS, it gets the separate process of a
-long block, however short it is.
+The digits recipe as it is has its slots measure at the end. With EPOCHS, its block is long enough
+for the separate process.
 
 A machine's speed drifts by more than is to be measured. So a training with the curve and one without take
 turns, an iteration at a time, and the evaluator is suspended outside its own training's turns. The turns in
@@ -29,7 +29,6 @@ from unittest import mock
 from benchmarks.harness import Comparison, run_benchmark
 from benchmarks.measure import measure
 from orchestrator.base.records import read_records
-from orchestrator.evaluation.budget import Budget
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History, with_wer
 from orchestrator.experiment.model_file import read_model
@@ -61,7 +60,11 @@ class Training:
         options = plan.options.model_copy(update={"exp": root, "wer_every": wer_every, "exit_stage": None})
         self._context = Context(self.experiment, replace(plan, options=options), LAST_BLOCK, SLOTS)
 
-    def hire(self, *arguments: Any) -> SpareWorker:
+    @property
+    def has_process(self) -> bool:
+        return self._worker is not None
+
+    def start_evaluator(self, *arguments: Any) -> SpareWorker:
         self._worker = SpareWorker(*arguments)
         return self._worker
 
@@ -111,7 +114,7 @@ def take_turns(scratch: Path, options: list[str]) -> tuple[Training, Training]:
     curve, plain = (Training(shutil.copytree(first, scratch / str(k)), k, line) for k in (every, 0))
     line.append(plain)
     with (
-        mock.patch("orchestrator.evaluation.background.SpareWorker", curve.hire),
+        mock.patch("orchestrator.evaluation.background.SpareWorker", curve.start_evaluator),
         mock.patch(
             "orchestrator.monitor.progress.show_progress", lambda *_: nullcontext(own.training.give_way)
         ),
@@ -149,14 +152,16 @@ def compare(name: str, curve: Training, plain: Training) -> tuple[float, float]:
     return slow, base
 
 
-def main(epochs: int = 32) -> Comparison:
+def main(epochs: int = 120) -> Comparison:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:SLOTS])
     with tempfile.TemporaryDirectory() as scratch:
         short = compare("On the slots", *take_turns(Path(scratch, "short"), []))
         options = [f"num_epochs={epochs}", f"num_jobs_final={SLOTS}", "samples_per_iter=30000"]
-        with mock.patch.object(Budget, "affords_start", lambda *_: True):
-            slow, base = compare("In a process", *take_turns(Path(scratch, "long"), options))
+        curve, plain = take_turns(Path(scratch, "long"), options)
+        if not curve.has_process:
+            raise SystemExit("the block was too short for a separate process. Give more epochs.")
+        slow, base = compare("In a process", curve, plain)
     return Comparison(
         "seconds of training",
         {"with the dev curve": [slow], "wer_every=0": [base]},

@@ -118,7 +118,7 @@ class BackgroundEvaluator:
     def _is_due(self, iteration: int) -> bool:
         return self._is_on() and iteration % self._options.wer_every == 0
 
-    def _hire(self) -> SpareWorker:
+    def _start(self) -> SpareWorker:
         if self._worker is None:
             log = self._experiment.logs / "evaluator.log"
             self._worker = SpareWorker(self._command, log, self._options.hang_timeout)
@@ -135,18 +135,18 @@ class BackgroundEvaluator:
     def _advance(self) -> None:
         if self._running or not self._waiting or not self._is_on() or not self._budget.has_pace():
             return
-        if self._worker or self._may_hire():
+        if self._worker or self._may_start():
             if grant := self._budget.grant():
                 iteration, self._waiting = self._waiting, None
                 self._running, self._start = iteration, time.time()
-                self._hire().begin(self._payload(iteration, grant), self._log(iteration))
+                self._start().begin(self._payload(iteration, grant), self._log(iteration))
         elif not self._failures:
             spacing = len(self._plan.schedule) / _MOST_PUT_OFF
             if not self._put_off or self._waiting >= self._put_off[-1] + spacing:
                 self._put_off.append(self._waiting)
             self._waiting = None
 
-    def _may_hire(self) -> bool:
+    def _may_start(self) -> bool:
         if self._put_off or self._iteration >= self._end:
             return False
         return bool(self._options.early_stopping) or self._budget.affords_start(self._iteration, self._end)
