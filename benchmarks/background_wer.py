@@ -33,11 +33,12 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History, with_wer
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stamps import LAST_BLOCK
 from orchestrator.slots.spare import SpareWorker
 from orchestrator.slots.timesheet import SLOT_WAIT
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.step import Context
-from orchestrator.stages.train import LAST_BLOCK, train_block
+from orchestrator.stages.train import train_block
 
 ROOT = Path(__file__).parent.parent
 SLOTS = 2

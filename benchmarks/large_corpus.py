@@ -24,6 +24,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import StoredEgs
 from orchestrator.egs.pieces import Pieces, Section
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.stamps import LAST_BLOCK
 from orchestrator.features import layout
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
@@ -34,7 +35,7 @@ from orchestrator.recipe.resolve import resolve_options
 from orchestrator.stages.egs import make_egs
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.step import Context, Outline
-from orchestrator.stages.train import LAST_BLOCK, train_block
+from orchestrator.stages.train import train_block
 from orchestrator.staleness.run import Run
 from orchestrator.train.plan import plan_training
 from orchestrator.units import Spelling

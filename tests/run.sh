@@ -7,5 +7,6 @@ use_venv dev
 
 ruff check .
 ruff format --check .
+lint-imports --no-logo
 mypy
 exec pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal "$@"

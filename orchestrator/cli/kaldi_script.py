@@ -12,9 +12,9 @@ from typing import Any
 
 from orchestrator.cli.flags import Machine, as_flags, dashed, parse_flags
 from orchestrator.cli.pasted import repair
+from orchestrator.corpus.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
-from orchestrator.kaldi.cmvn_opts import cmvn_of_model, parse_cmvn_opts, read_cmvn_opts
 from orchestrator.objectives.nnet2 import Nnet2Options, PnormOptions
 from orchestrator.options import default_of
 from orchestrator.recipe.resolve import ResolvedOptions, resolve_options

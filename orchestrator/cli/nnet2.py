@@ -28,9 +28,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _become_snakemake(arguments: list[str]) -> NoReturn:
+    from orchestrator.cli.forecast import Forecast
     from orchestrator.cli.kaldi_script import read_script_call
     from orchestrator.recipe.template import template_root
-    from orchestrator.stages.forecast import Forecast
 
     call = read_script_call(arguments)
     for note in call.notes:

@@ -8,8 +8,8 @@ from orchestrator.cli.flags import Machine, parse_options, parser_of_run_options
 from orchestrator.errors import KorchError
 
 if TYPE_CHECKING:
+    from orchestrator.cli.forecast import Forecast
     from orchestrator.recipe.resolve import ResolvedOptions
-    from orchestrator.stages.forecast import Forecast
 
 _USAGE = """korch plan [--cores N] [--resources gpu=N] [--configfile FILE] [--config] [NAME=VALUE]...
        korch plan nnet2 [--OPTION VALUE]... DATA LANG ALI EXP"""
@@ -24,8 +24,8 @@ def main(arguments: list[str]) -> int:
     parser = parser_of_run_options(_USAGE, _DESCRIPTION)
     parser.add_argument("--no-measure", action="store_true", help="leave out time, memory and checkpoints")
     given, words = parser.parse_known_args(arguments)
+    from orchestrator.cli.forecast import Forecast
     from orchestrator.cli.kaldi_script import read_script_call
-    from orchestrator.stages.forecast import Forecast
 
     command: _Command
     if words[:1] == ["nnet2"]:

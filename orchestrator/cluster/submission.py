@@ -10,9 +10,9 @@ from orchestrator.cluster.job import Ending, QueueJob
 from orchestrator.cluster.queue import Queue
 from orchestrator.errors import KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.last_run import EXIT_REPORTED, failure_file
 from orchestrator.experiment.paths import Experiment
 from orchestrator.slots import joblog
-from orchestrator.stages.run_plan import EXIT_REPORTED, failure_file
 
 _MOST_FRUITLESS_TRIES = 3
 _QUIET_WAIT_SECONDS = 30

@@ -3,13 +3,15 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.base.records import append_record, drop_torn_line, read_records, write_records
 from orchestrator.base.wording import counted
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
-from orchestrator.options import Options
+
+if TYPE_CHECKING:
+    from orchestrator.options import Options
 
 Record = dict[str, Any]
 
@@ -43,7 +45,7 @@ class History:
         ranked = _ranked(self.comparable())
         return next((each for each in ranked if self._checkpoints.model(each["iteration"]).exists()), None)
 
-    def stopped_at(self, options: Options) -> int | None:
+    def stopped_at(self, options: "Options") -> int | None:
         """The checkpoint that early stopping settles on, once so many iterations have not bettered it."""
         if not options.early_stopping or (kept := self.best_kept()) is None:
             return None

@@ -67,6 +67,10 @@ class Experiment:
         return self.root / "stamps"
 
     @property
+    def run_plan(self) -> Path:
+        return self.stamps / "orders.json"
+
+    @property
     def logs(self) -> Path:
         return self.root / "log"
 

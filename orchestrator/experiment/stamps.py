@@ -1,6 +1,7 @@
 """`stamps/`: which steps are done, what they wrote, and the facts that all of it was made from."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,12 +17,18 @@ from orchestrator.base.files import (
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.digests import Digests, identity
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import read_facts, write_facts
-from orchestrator.stages.facts import Facts
+from orchestrator.experiment.stored_facts import Facts, read_facts, write_facts
 
 FORMAT_VERSION = 1
 
+# The steps whose stamps tell how far training has come.
+GRAPH, SCHEDULE, LAST_BLOCK = "graph", "train.schedule", "train.last"
+
 _SUFFIX, _RETIRED_SUFFIX = ".done", ".retired"
+
+
+def step_name(kind: str, name: str, *part: object) -> str:
+    return ".".join([kind, re.sub(r"[^A-Za-z0-9_-]", "_", name), *map(str, part)])
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from orchestrator.experiment.paths import Experiment
 
 FORMAT_VERSION = 1
 
+Facts = Mapping[str, Any]
+
 # Without the facts, nothing that was trained could be trusted again, so they are stored twice.
 _FILES = ("facts.json", "facts.copy.json")
 
@@ -24,6 +26,6 @@ def read_facts(experiment: Experiment) -> dict[str, Any] | None:
     return None
 
 
-def write_facts(experiment: Experiment, facts: Mapping[str, Any]) -> None:
+def write_facts(experiment: Experiment, facts: Facts) -> None:
     for name in _FILES:
         write_record(experiment.stamps / name, FORMAT_VERSION, {"facts": facts})

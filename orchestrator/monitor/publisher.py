@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from orchestrator.base.console import say, warn
 from orchestrator.base.files import atomic_writer
@@ -14,7 +14,9 @@ from orchestrator.monitor.events import EventLog
 from orchestrator.monitor.report import REFRESH_SECONDS, render_report
 from orchestrator.monitor.run_state import find_run_state
 from orchestrator.monitor.status import Status
-from orchestrator.stages.step import Step
+
+if TYPE_CHECKING:
+    from orchestrator.stages.step import Step
 
 _FIRST_SECONDS = 5.0
 # A long run's page takes a second, and is then made more rarely.
@@ -24,7 +26,7 @@ _MOST_SHARE_OF_A_CORE = 0.005
 class Publisher:
     """A context manager around a run that has work to do. No fault in here stops the run."""
 
-    def __init__(self, experiment: Experiment, report: Step, *, trains: bool) -> None:
+    def __init__(self, experiment: Experiment, report: "Step", *, trains: bool) -> None:
         self._experiment, self._report, self._trains = experiment, report, trains
         self._events = EventLog(experiment)
         self._ended = threading.Event()

@@ -9,16 +9,13 @@ import yaml
 from orchestrator.base.files import read_record_or_empty, write_record
 from orchestrator.base.wording import format_duration
 from orchestrator.errors import KorchError
+from orchestrator.experiment.last_run import read_failures, stored_plan
 from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps, step_name
 from orchestrator.monitor.status import RunState, State, Status
 from orchestrator.options import STAGES
-from orchestrator.stages import run_plan
-from orchestrator.stages.graph import GRAPH
-from orchestrator.stages.step import step_name
-from orchestrator.stages.train import LAST_BLOCK, SCHEDULE
 
 FORMAT_VERSION = 1
 
@@ -40,7 +37,7 @@ def find_run_state(experiment: Experiment, *, ended: bool = False) -> RunState:
     """`ended` is for the run itself, which still holds the experiment."""
     # First, since a run that ends meanwhile leaves its stamps before it lets go.
     holder = None if ended else Ownership(experiment).holder()
-    plan = read_record_or_empty(run_plan.RunPlan.path(experiment), run_plan.FORMAT_VERSION)
+    plan = stored_plan(experiment)
     steps = plan.get("steps", [])
     stage = _first_open_stage(experiment, steps)
     state: State
@@ -53,7 +50,7 @@ def find_run_state(experiment: Experiment, *, ended: bool = False) -> RunState:
         state = "finished"
     elif ending := read_record_or_empty(_ending(experiment), FORMAT_VERSION):
         state, reason = ending["state"], ending["reason"]
-    elif failures := run_plan.read_failures(experiment):
+    elif failures := read_failures(experiment):
         state, reason = "dead", "\n".join(failures)
     elif holder:
         state = "dead"
@@ -74,7 +71,7 @@ def find_run_state(experiment: Experiment, *, ended: bool = False) -> RunState:
         [sets[step["name"]] for step in steps if step["name"] in sets] if steps else [*sets.values()],
         max(1, sum(map(_is_block, steps))),
         bool(plan.get("enrolment")),
-        run_plan.RunPlan.path(experiment).stat().st_mtime if plan else 0.0,
+        experiment.run_plan.stat().st_mtime if plan else 0.0,
     )
 
 

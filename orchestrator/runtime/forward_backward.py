@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.base.tensors import Array
-from orchestrator.objectives.lfmmi.graphs import UnitGraph
-from orchestrator.objectives.lfmmi.tree import PDFS_PER_UNIT
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.packing import FINAL, INITIAL, LEAK, LOOP, Graph, pack_denominator
+from orchestrator.runtime.unit_graph import PDFS_PER_UNIT, UnitGraph
 
 # Finite, so that the difference of two is a number.
 _IMPOSSIBLE = -1e30

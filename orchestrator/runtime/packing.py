@@ -6,8 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from orchestrator.base.tensors import Array
-from orchestrator.objectives.lfmmi.graphs import UnitGraph
-from orchestrator.objectives.lfmmi.tree import PDFS_PER_UNIT
+from orchestrator.runtime.unit_graph import PDFS_PER_UNIT, UnitGraph
 
 INITIAL, FINAL, LOOP, LEAK = range(4)
 """The rows of `state_weights`. Only a denominator has the last."""

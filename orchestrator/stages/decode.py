@@ -7,13 +7,14 @@ from pathlib import Path
 
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.stamps import step_name
 from orchestrator.networks.user.source import source_digest
 from orchestrator.options import Options
 from orchestrator.stages import facts
 from orchestrator.stages.features import input_facts, last_step
 from orchestrator.stages.graph import SEARCH_FACTS
 from orchestrator.stages.reading import check_module
-from orchestrator.stages.step import Context, Outline, Step, step_name
+from orchestrator.stages.step import Context, Outline, Step
 from orchestrator.stages.train import COMBINE, MODEL_FACTS
 
 # An hour gives 72 shards.

@@ -10,6 +10,7 @@ from orchestrator.corpus.sources import is_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN
+from orchestrator.experiment.stored_facts import Facts
 from orchestrator.features.config import FeatureConfig
 from orchestrator.networks.user.source import is_user_module, source_digest
 from orchestrator.options import Options, names_in, option_fields, show, unused_by
@@ -17,8 +18,6 @@ from orchestrator.recipe.resolve import Inputs
 from orchestrator.registry import OBJECTIVES
 from orchestrator.units.guesses import Words
 from orchestrator.units.lexicon import Lexicon
-
-Facts = Mapping[str, Any]
 
 FEATURE_CONFIG, LEXICON, LM = "the feature config", "the lexicon", "the language model"
 ALPHABET = "the alphabet"

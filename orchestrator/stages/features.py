@@ -7,10 +7,11 @@ from pathlib import Path
 from orchestrator.base.heap import keep_freed_memory
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.stamps import step_name
 from orchestrator.options import Options
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA, count_shards
-from orchestrator.stages.step import Context, Outline, Step, step_name
+from orchestrator.stages.step import Context, Outline, Step
 
 
 def feature_facts(name: str) -> list[str]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.stamps import GRAPH
 from orchestrator.options import Options, names_in
 from orchestrator.recipe.init_model import carried_lm
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA, GUESSES
 from orchestrator.stages.step import Context, Outline, Step
-
-GRAPH = "graph"
 
 _GRAPH_FACTS = [
     "search",

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stamps import LAST_BLOCK, step_name
 from orchestrator.options import Options
 from orchestrator.stages import facts
-from orchestrator.stages.step import Context, Outline, Step, step_name
-from orchestrator.stages.train import COMBINE, LAST_BLOCK
+from orchestrator.stages.step import Context, Outline, Step
+from orchestrator.stages.train import COMBINE
 
 REPORT = "report.all"
 

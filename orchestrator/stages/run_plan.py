@@ -1,12 +1,13 @@
-"""The steps of a run, what the driver tells its jobs, and what a failed job tells the driver."""
+"""The steps of a run, and what the driver tells its jobs."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from orchestrator.base.files import read_record, write_record, write_text
+from orchestrator.base.files import read_record, write_record
 from orchestrator.cluster.ledger import Ledger
 from orchestrator.errors import KorchError
+from orchestrator.experiment.last_run import FORMAT_VERSION
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options
@@ -14,10 +15,6 @@ from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import data, decode, egs, features, graph, report, train
 from orchestrator.stages.step import Outline, Step
 from orchestrator.units import Spelling
-
-FORMAT_VERSION = 1
-# The exit code of a job that has reported its failure, so that a report which is late is waited for.
-EXIT_REPORTED = 3
 
 
 def plan_steps(options: Options, outline: Outline) -> list[Step]:
@@ -49,10 +46,6 @@ class RunPlan:
     def steps(self) -> dict[str, Step]:
         return {step.name: step for step in plan_steps(self.options, self.outline)}
 
-    @staticmethod
-    def path(experiment: Experiment) -> Path:
-        return experiment.stamps / "orders.json"
-
     def write(self, experiment: Experiment) -> None:
         fields: dict[str, object] = {
             "options": self.options.model_dump(mode="json"),
@@ -67,11 +60,11 @@ class RunPlan:
             "decoding_bytes": self.decoding_bytes,
             "enrolment": self.ledger and asdict(self.ledger),
         }
-        write_record(self.path(experiment), FORMAT_VERSION, fields)
+        write_record(experiment.run_plan, FORMAT_VERSION, fields)
 
     @staticmethod
     def read(experiment: Experiment) -> "RunPlan":
-        fields = read_record(RunPlan.path(experiment), FORMAT_VERSION)
+        fields = read_record(experiment.run_plan, FORMAT_VERSION)
         return RunPlan(
             Options(**fields["options"]),
             Outline(**fields["outline"]),
@@ -83,24 +76,3 @@ class RunPlan:
             fields["lists"],
             fields["decoding_bytes"],
         )
-
-
-def failure_file(experiment: Experiment, step: str) -> Path:
-    return experiment.stamps / f"{step}.error"
-
-
-def report_failure(experiment: Experiment, step: str, message: str) -> None:
-    write_text(failure_file(experiment, step), message)
-
-
-def read_failures(experiment: Experiment) -> list[str]:
-    return list(dict.fromkeys(path.read_text(errors="replace") for path in _failure_files(experiment)))
-
-
-def clear_failures(experiment: Experiment) -> None:
-    for path in _failure_files(experiment):
-        path.unlink()
-
-
-def _failure_files(experiment: Experiment) -> list[Path]:
-    return sorted(experiment.stamps.glob("*.error"))

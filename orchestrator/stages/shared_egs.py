@@ -7,11 +7,11 @@ from pathlib import Path
 from orchestrator.errors import KorchError
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import Stamps, step_name
+from orchestrator.experiment.stored_facts import Facts
 from orchestrator.options import Options
 from orchestrator.stages.egs import EGS, example_facts
-from orchestrator.stages.facts import SETS, Facts, describe_change, differences
-from orchestrator.stages.step import step_name
+from orchestrator.stages.facts import SETS, describe_change, differences
 
 _NOT_TRAINED_ON = re.compile(rf"/{DEV}\.[^/]*$|\.left_out\.tsv$")
 

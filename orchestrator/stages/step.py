@@ -4,7 +4,6 @@ The file of each stage lists its steps and has their work. Work imports what it 
 process runs one step, and most are over within a second.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,8 +13,6 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.corpus.data_dir import split_words
 from orchestrator.corpus.table import read_table
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.pins import Pinned
-from orchestrator.experiment.stamps import Stamps
 from orchestrator.options import Options, Stage
 
 if TYPE_CHECKING:
@@ -56,10 +53,6 @@ class Step:
         return self.stage == "train" and self.on_slots
 
 
-def step_name(kind: str, name: str, *part: object) -> str:
-    return ".".join([kind, re.sub(r"[^A-Za-z0-9_-]", "_", name), *map(str, part)])
-
-
 @dataclass(frozen=True)
 class Outline:
     """What the list of steps takes from the corpus."""
@@ -81,14 +74,6 @@ class Context:
         self.step = plan.steps[name]
         self.notes: dict[str, Any] = {}
         """For the step's stamp."""
-
-    def run(self) -> None:
-        stamps = Stamps(self.experiment)
-        # It has one if its result has come back with training that was set aside.
-        if not stamps.read(self.step.name):
-            with Pinned(self.experiment, self.step.name).reading():
-                products = self.step.work(self)
-            stamps.write(self.step.name, products, self.notes)
 
     def text(self, name: str) -> dict[str, tuple[str, ...]]:
         return read_table(self.experiment.data(name) / "text", split_words)

@@ -13,12 +13,12 @@ from orchestrator.base.heap import keep_freed_memory
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps
 from orchestrator.options import Options, names_in
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.egs import EGS, example_facts
-from orchestrator.stages.graph import GRAPH, SEARCH_FACTS
+from orchestrator.stages.graph import SEARCH_FACTS
 from orchestrator.stages.position import position
 from orchestrator.stages.shared_egs import borrowed_products
 from orchestrator.stages.step import Context, Outline, Step
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from orchestrator.slots.pool import Pool
     from orchestrator.train.plan import TrainingPlan
 
-SCHEDULE, LAST_BLOCK, COMBINE = "train.schedule", "train.last", "combine.all"
+COMBINE = "combine.all"
 
 TRAINING_FACTS = [
     *example_facts(TRAIN),
@@ -66,9 +66,6 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
 
 
 def write_schedule(context: Context) -> list[Path]:
-    from orchestrator.staleness.restore import restore_training
-
-    restore_training(context.experiment, context.plan, or_begin=True)
     context.notes["borrowed"] = borrowed_products(context.experiment)
     plan = _plan(context)
     write_text(context.experiment.schedule, format_schedule(plan.schedule))
@@ -130,7 +127,7 @@ def _train(context: Context, plan: "TrainingPlan", pool: "Pool", end: int) -> in
     command = worker_command(experiment, context.step.name)
     evaluator = BackgroundEvaluator(experiment, options, plan, pool, command, conditions)
     # The step was due when the run began, or the last of the steps ended that it waits for.
-    awaited = [context.plan.path(experiment), *map(stamps.path, context.step.after)]
+    awaited = [experiment.run_plan, *map(stamps.path, context.step.after)]
     due = max(path.stat().st_mtime for path in awaited if path.exists())
     timings = TimingLog(experiment, context.timesheet, due=due, queued=context.plan.ledger is not None)
     with evaluator, show_progress(plan.schedule, evaluator.latest) as report:

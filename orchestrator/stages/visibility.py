@@ -12,7 +12,7 @@ from orchestrator.stages.run_plan import RunPlan
 def await_inputs(experiment: Experiment, name: str) -> None:
     if latency.VARIABLE not in os.environ:
         return
-    latency.await_file(RunPlan.path(experiment))
+    latency.await_file(experiment.run_plan)
     steps = RunPlan.read(experiment).steps
     stamps = Stamps(experiment)
     earlier = list(steps[name].after)

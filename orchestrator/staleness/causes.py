@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from orchestrator.base.files import read_record_or_empty
 from orchestrator.base.wording import counted
 from orchestrator.corpus.table import read_table
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
+from orchestrator.experiment.last_run import stored_plan
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
+from orchestrator.experiment.stored_facts import Facts
 from orchestrator.options import Options, show
-from orchestrator.stages import facts, run_plan
-from orchestrator.stages.facts import Facts, describe_change
+from orchestrator.stages import facts
+from orchestrator.stages.facts import describe_change
 
 _SPELLING = ("lexicon", "alphabet", "stress_marks", "unknown_words", "case_sensitive")
 _TEXT = ("text_case", "punctuation")
@@ -34,7 +35,7 @@ class Causes:
         self, experiment: Experiment, options: Options, sets: Mapping[str, Sequence[Utterance]]
     ) -> None:
         self._experiment, self._sets, self._now = experiment, sets, options.model_dump(mode="json")
-        plan = read_record_or_empty(run_plan.RunPlan.path(experiment), run_plan.FORMAT_VERSION)
+        plan = stored_plan(experiment)
         self._last = self._now | plan.get("options", {})
         self._of_set = cache(self._compare_set)
 

@@ -12,9 +12,8 @@ from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import GRAPH, Stamps
 from orchestrator.stages.data import DATA
-from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE
 from orchestrator.train.schedule import read_schedule

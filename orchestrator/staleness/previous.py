@@ -24,16 +24,16 @@ from orchestrator.base.files import (
 from orchestrator.corpus.table import read_table
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.checkpoints import Checkpoints
+from orchestrator.experiment.last_run import stored_plan
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import Stamps
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stored_facts import Facts, read_facts
 from orchestrator.monitor.run_state import record_ending
 from orchestrator.options import Options
 from orchestrator.recipe.autotune import Fit
 from orchestrator.registry import OBJECTIVES
-from orchestrator.stages import run_plan
-from orchestrator.stages.facts import PATHS, Facts, differences
+from orchestrator.stages.facts import PATHS, differences
 from orchestrator.stages.train import TRAINING_FACTS
 
 FORMAT_VERSION = 1
@@ -103,7 +103,7 @@ def set_aside(experiment: Experiment, cause: str) -> Path:
             link_file(path, kept.place_of(path, experiment))
     # These are written to in place, so a link would not keep them as they are.
     done = [*map(stamps.path, stamps.names()), *experiment.stamps.glob("facts*.json")]
-    said = [experiment.config, experiment.environment, run_plan.RunPlan.path(experiment)]
+    said = [experiment.config, experiment.environment, experiment.run_plan]
     for path in [*done, *said, *experiment.records(), *experiment.own_logs()]:
         copy_file(path, kept.place_of(path, experiment), durable=path.suffix != ".log")
     record_ending(kept, "stopped", f"It was set aside: {cause}.")
@@ -141,7 +141,7 @@ def _complete(kept: Experiment, experiment: Experiment) -> None:
     from orchestrator.experiment.model_file import read_model, weights_of, write_model
     from orchestrator.scoring.alignment import measure_of
 
-    if not (plan := read_record_or_empty(run_plan.RunPlan.path(kept), run_plan.FORMAT_VERSION)):
+    if not (plan := stored_plan(kept)):
         return
     options, checkpoints = Options(**plan["options"]), Checkpoints(kept.models)
     features = {} if (experiment.data(TRAIN) / "feats.scp").exists() else plan["feature_config"]

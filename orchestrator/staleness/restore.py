@@ -7,14 +7,15 @@ from orchestrator.base.files import copy_file, link_file, sync_directory
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import LAST_BLOCK, SCHEDULE, Stamps
+from orchestrator.experiment.stored_facts import Facts
 from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS, example_facts
-from orchestrator.stages.facts import Facts, differences, is_setting
+from orchestrator.stages.facts import differences, is_setting
 from orchestrator.stages.features import input_facts
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.shared_egs import borrowed_products, digest_products
-from orchestrator.stages.train import LAST_BLOCK, SCHEDULE, TRAINING_FACTS
+from orchestrator.stages.train import TRAINING_FACTS
 from orchestrator.staleness.previous import end_restore, pending_restore, previous_trainings
 from orchestrator.staleness.survey import Surveyor, owes_to_training
 

@@ -11,8 +11,8 @@ from orchestrator.base.files import PARTIAL_SUFFIX, is_partial
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
-from orchestrator.experiment.stamps import Stamps
-from orchestrator.stages.step import Step, step_name
+from orchestrator.experiment.stamps import Stamps, step_name
+from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import doubtful_checkpoints
 from orchestrator.staleness.previous import pending_restore, previous_trainings, request_restore, set_aside

@@ -11,9 +11,10 @@ from orchestrator.cluster.ledger import Ledger
 from orchestrator.corpus.formats import parts_of
 from orchestrator.errors import KorchError
 from orchestrator.experiment.digests import Digests
+from orchestrator.experiment.last_run import clear_failures
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps, step_name
 from orchestrator.features.scp import relocate
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.options import STAGES, Stage
@@ -22,15 +23,14 @@ from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
 from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts
-from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.position import position
 from orchestrator.stages.preflight import Preflight
 from orchestrator.stages.provenance import write_provenance
 from orchestrator.stages.reading import digest_lists, named_files, pin_inputs, tell_warnings
-from orchestrator.stages.run_plan import RunPlan, clear_failures, plan_steps
+from orchestrator.stages.run_plan import RunPlan, plan_steps
 from orchestrator.stages.shared_egs import borrowed_files, check_fit, locate
-from orchestrator.stages.step import Outline, Step, step_name
-from orchestrator.stages.train import COMBINE, LAST_BLOCK, SCHEDULE
+from orchestrator.stages.step import Outline, Step
+from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import OwnFiles
 from orchestrator.staleness.previous import as_fitted_before, pending_restore
 from orchestrator.staleness.restore import restore_training

@@ -10,15 +10,15 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import Stamp, Stamps
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, Stamp, Stamps
+from orchestrator.experiment.stored_facts import Facts
 from orchestrator.options import STAGES, Options, names_in
 from orchestrator.stages.data import DATA
-from orchestrator.stages.facts import PATHS, Facts, describe_change, differences, is_setting
+from orchestrator.stages.facts import PATHS, describe_change, differences, is_setting
 from orchestrator.stages.features import extract
-from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.position import TRAINING_START, position
 from orchestrator.stages.step import Step
-from orchestrator.stages.train import LAST_BLOCK, MODEL_FACTS, TRAINING_FACTS
+from orchestrator.stages.train import MODEL_FACTS, TRAINING_FACTS
 from orchestrator.staleness.causes import Causes
 from orchestrator.staleness.previous import Wanted, pending_restore, previous_trainings
 

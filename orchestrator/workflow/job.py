@@ -2,7 +2,7 @@
 
 import sys
 
-from orchestrator.stages.job import main
+from orchestrator.staleness.job import main
 
 if __name__ == "__main__":
     sys.exit(main(*sys.argv[1:]))

@@ -231,7 +231,7 @@ def test_a_plan_of_an_nnet2_run_is_measured_on_a_slot_and_changes_nothing(kaldi_
 
 def test_a_plan_of_a_ctc_run_has_its_schedule_and_a_line_to_type(project, capsys, monkeypatch):
     monkeypatch.chdir(project.directory)
-    monkeypatch.setattr("orchestrator.stages.forecast.open_pool", lambda *_: OwnPool())
+    monkeypatch.setattr("orchestrator.cli.forecast.open_pool", lambda *_: OwnPool())
     plan.main(["--resources", "gpu=2", *project.command()[1:]])
     output = capsys.readouterr().out
     assert "12 iterations of 2 to 4 jobs" in output and "2 GPUs" in output and "for the iterations" in output

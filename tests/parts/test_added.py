@@ -12,6 +12,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.options import check_options
 from orchestrator.stages.step import Context
+from tests.workflow import in_process
 from tests.workflow.project import ROOT, Project
 
 ENTRY_POINTS = """
@@ -67,13 +68,13 @@ def check_their_training(project):
     project.options |= TOYS | {"lexicon": None, "activation": "tanh", "num_endings": 2, "num_epochs": 2}
     project.run_here(target="egs")
     # A real worker trains, which has only the entry points to go by.
-    pool, run = Context.pool, Context.run
+    pool, run = Context.pool, in_process.run_step
 
     def run_blocks_on_slots(context):
         with mock.patch.object(Context, "pool", pool if context.step.is_block else Context.pool):
             run(context)
 
-    with mock.patch.object(Context, "run", run_blocks_on_slots):
+    with mock.patch.object(in_process, "run_step", run_blocks_on_slots):
         assert "score.test" in project.run_here()
     records = sorted(project.records(), key=lambda each: (each["iteration"], each["job"]))
     assert records[0]["host"] != "here"

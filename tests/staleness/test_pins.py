@@ -14,8 +14,8 @@ from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.pins import Pinned, write_pins
 from orchestrator.experiment.stamps import Stamps
-from orchestrator.stages.step import Context
 from orchestrator.train.loop import Trainer
+from tests.workflow import in_process
 
 CHANGED = "changed after this run began"
 MODULE = """import torch
@@ -29,15 +29,15 @@ class Net(torch.nn.Conv1d):
 
 @contextmanager
 def before_step(name, happening):
-    real = Context.run
+    real = in_process.run_step
 
     def run(context):
         if context.step.name == name:
-            with mock.patch.object(Context, "run", real):
+            with mock.patch.object(in_process, "run_step", real):
                 happening()
         real(context)
 
-    with mock.patch.object(Context, "run", run):
+    with mock.patch.object(in_process, "run_step", run):
         yield
 
 
@@ -160,7 +160,7 @@ sys.addaudithook(_note_opening)
 @contextmanager
 def no_unpinned_reading(directory, excused=lambda step, path: False):
     """A new input that a step opens must be added to its `reads`."""
-    real = Context.run
+    real = in_process.run_step
 
     def run(context):
         global _opened
@@ -179,7 +179,7 @@ def no_unpinned_reading(directory, excused=lambda step, path: False):
         }
         assert name == "data.all" or not outside, name
 
-    with mock.patch.object(Context, "run", run):
+    with mock.patch.object(in_process, "run_step", run):
         yield
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 
 import pytest
 
+from orchestrator.cli.forecast import Forecast
 from orchestrator.decode import posteriors
 from orchestrator.errors import KorchError
 from orchestrator.recipe.resolve import resolve_options
-from orchestrator.stages.forecast import Forecast
 
 
 @contextmanager

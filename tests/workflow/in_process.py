@@ -9,6 +9,7 @@ from orchestrator.slots.pool import Job, Outcome
 from orchestrator.slots.worker import JobContext
 from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.step import Context
+from orchestrator.staleness.job import run_step
 from orchestrator.staleness.run import steps_through
 
 
@@ -82,6 +83,6 @@ def carry_out(run, spare_worker=OwnSpareWorker, target="report"):
     ):
         for step in steps:
             ran += [] if Stamps(run.experiment).read(step.name) else [step.name]
-            Context(run.experiment, RunPlan.read(run.experiment), step.name).run()
+            run_step(Context(run.experiment, RunPlan.read(run.experiment), step.name))
     list(run.results())
     return ran

@@ -14,40 +14,10 @@ from orchestrator.base.tensors import Array, read_tensors, write_tensors
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, Choice, PhoneLm, Phones, with_pauses, word_choices
 from orchestrator.objectives.lfmmi.tree import Tree
+from orchestrator.runtime.unit_graph import START, UnitGraph
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
-
-_START = -1
-
-
-@dataclass(frozen=True)
-class UnitGraph:
-    """Each state is a unit: a path reads its first pdf on entering, and its second for each frame it stays.
-
-    Staying and leaving are equally likely, which gives all paths the same factor, so that is left out.
-    Weights are log-probabilities.
-    """
-
-    units: Array
-    initial: Array
-    final: Array
-    sources: Array
-    targets: Array
-    weights: Array
-
-    @classmethod
-    def of(
-        cls, units: Sequence[int], arcs: Sequence[tuple[int, int, float]], final: dict[int, float]
-    ) -> Self:
-        """An arc is a source, a target and a weight. Paths begin with those whose source is -1."""
-        table = np.array(arcs, np.float64)
-        sources, targets = table[:, :2].astype(np.int64).T
-        inner = sources != _START
-        ends = np.full((2, len(units)), -np.inf)
-        np.logaddexp.at(ends[0], targets[~inner], table[~inner, 2])
-        ends[1, list(final)] = list(final.values())
-        return cls(np.array(units), ends[0], ends[1], sources[inner], targets[inner], table[inner, 2])
 
 
 @dataclass(frozen=True)
@@ -84,7 +54,7 @@ class GraphMaker:
                 target = states.setdefault((following, unit), len(states))
                 leaving[history].append((target, weight))
                 visits[target] += followers[phone]
-        arcs = [(_START, *arc) for arc in leaving[EDGE,]]
+        arcs = [(START, *arc) for arc in leaving[EDGE,]]
         final = {}
         for (history, _), state in states.items():
             arcs += [(state, *arc) for arc in leaving[history]]
@@ -97,7 +67,7 @@ class GraphMaker:
         """Its paths have the weights that they have in the denominator."""
         units: list[int] = []
         arcs = []
-        ends: list[tuple[int, Phones]] = [(_START, (EDGE,))]
+        ends: list[tuple[int, Phones]] = [(START, (EDGE,))]
         for choice in with_pauses([self.words[label] for label in labels]):
             # By the phones that are still to be said, so that pronunciations share their endings.
             waiting: dict[Phones, list[tuple[int, Phones]]] = defaultdict(list)

@@ -8,7 +8,8 @@ import kaldifst
 from orchestrator.decode.graph import Topology
 from orchestrator.decode.symbols import EPSILON, pdf_symbol, word_start_label
 from orchestrator.objectives.lfmmi.phone_lm import SILENCE
-from orchestrator.objectives.lfmmi.tree import PDFS_PER_UNIT, Tree
+from orchestrator.objectives.lfmmi.tree import Tree
+from orchestrator.runtime.unit_graph import PDFS_PER_UNIT
 
 
 def topology_of(tree: Tree) -> Topology:

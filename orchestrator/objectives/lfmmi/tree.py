@@ -9,10 +9,9 @@ from typing import Self
 
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE, PhoneLm, word_choices
+from orchestrator.runtime.unit_graph import PDFS_PER_UNIT
 from orchestrator.units import SILENCE_NAME
 from orchestrator.units.lexicon import Lexicon
-
-PDFS_PER_UNIT = 2
 
 # That makes about as many pdfs as Kaldi's large chain models have.
 _MOST_BIPHONES = 3000

@@ -121,8 +121,8 @@ class Nnet2(Objective):
 
     def handed_down(self, init_model: Path, experiment: Experiment) -> dict[str, Any]:
         """The model's normalisation; or that which the experiment has been training with since."""
+        from orchestrator.corpus.cmvn_opts import cmvn_of_model
         from orchestrator.experiment.stored_facts import read_facts
-        from orchestrator.kaldi.cmvn_opts import cmvn_of_model
         from orchestrator.recipe.init_model import KALDIS
 
         if init_model.is_dir() or init_model.suffix == ".safetensors":

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.files import atomic_writer, write_text
+from orchestrator.corpus.cmvn_opts import CMVN_OPTS, PER_UTTERANCE, format_cmvn_opts
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
-from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, PER_UTTERANCE, format_cmvn_opts
 from orchestrator.kaldi.nnet2 import Nnet2, write_nnet2
 from orchestrator.kaldi.transitions import read_transition_model
 from orchestrator.objectives.nnet2 import Nnet2Options

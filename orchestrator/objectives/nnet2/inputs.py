@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.base.console import warn
+from orchestrator.corpus.cmvn_opts import CMVN_OPTS, cmvn_of_model, format_cmvn_opts
 from orchestrator.corpus.kaldi_inputs import Given, read_given, read_statistics
 from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
@@ -16,7 +17,6 @@ from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.features.extract import matrix_shape
 from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.kaldi.alignments import alignment_files
-from orchestrator.kaldi.cmvn_opts import CMVN_OPTS, cmvn_of_model, format_cmvn_opts
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.matrix import Matrix
 from orchestrator.kaldi.nnet2 import Nnet2, read_nnet2

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stamps import GRAPH, SCHEDULE, Stamps, step_name
 from orchestrator.objectives.nnet2 import Nnet2Options
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import data_dir_of
 from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS
-from orchestrator.stages.graph import GRAPH
 from orchestrator.stages.shared_egs import borrowed_products
-from orchestrator.stages.step import Context, Outline, Step, step_name
-from orchestrator.stages.train import COMBINE, SCHEDULE
+from orchestrator.stages.step import Context, Outline, Step
+from orchestrator.stages.train import COMBINE
 
 
 def nnet2_steps(usual: list[Step], options: Options, outline: Outline) -> Iterator[Step]:

@@ -12,13 +12,13 @@ import soundfile
 from safetensors.numpy import load_file
 
 from orchestrator.cli import check
+from orchestrator.cli.forecast import Forecast
 from orchestrator.corpus.table import read_table
 from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.inference import Transcriber, export_model
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.slots.cpus import usable_cores
-from orchestrator.stages.forecast import Forecast
 from orchestrator.staleness.run import Run
 from tests.networks.test_tdnnf import unevenness
 from tests.workflow.in_process import OwnPool
@@ -72,7 +72,7 @@ def test_what_a_change_redoes(chain, tmp_path, monkeypatch):
 
 
 def test_a_plan_measures_steps_on_the_real_graphs(chain):
-    with chdir(chain.directory), mock.patch("orchestrator.stages.forecast.open_pool", lambda *_: OwnPool()):
+    with chdir(chain.directory), mock.patch("orchestrator.cli.forecast.open_pool", lambda *_: OwnPool()):
         cost = Forecast(resolve_options(chain.options), 1, 0).measure()
     stored = read_model(chain.exp / "train/0.safetensors").tensors
     assert cost.model_bytes == sum(tensor.nbytes for tensor in stored.values())

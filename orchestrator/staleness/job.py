@@ -9,12 +9,14 @@ from pathlib import Path
 
 from orchestrator.base.console import say, transcripts
 from orchestrator.errors import DamagedFileError, KorchError, explain
+from orchestrator.experiment.last_run import EXIT_REPORTED, report_failure
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.pins import Pinned
+from orchestrator.experiment.stamps import SCHEDULE, Stamps
 from orchestrator.slots import joblog
 from orchestrator.slots.process import ONE_THREAD
-from orchestrator.stages.run_plan import EXIT_REPORTED, RunPlan, report_failure
+from orchestrator.stages.run_plan import RunPlan
 from orchestrator.stages.shared_egs import locate
 from orchestrator.stages.step import Context
 from orchestrator.stages.visibility import await_inputs
@@ -28,12 +30,26 @@ def main(root: str, name: str, threads: str) -> int:
         with Ownership(experiment).serve(), _logging(experiment, name):
             await_inputs(experiment, name)
             plan = RunPlan.read(experiment)
-            Context(locate(plan.options), plan, name, int(threads)).run()
+            run_step(Context(locate(plan.options), plan, name, int(threads)))
     except KeyboardInterrupt:
         return 130
     except (KorchError, OSError) as error:
         return _fail(experiment, name, explain(error) + _discard_if_damaged(experiment, error))
     return 0
+
+
+def run_step(context: Context) -> None:
+    experiment, step, stamps = context.experiment, context.step, Stamps(context.experiment)
+    # It has one if its result has come back with training that was set aside.
+    if stamps.read(step.name):
+        return
+    with Pinned(experiment, step.name).reading():
+        if step.name == SCHEDULE:
+            from orchestrator.staleness.restore import restore_training
+
+            restore_training(experiment, context.plan, or_begin=True)
+        products = step.work(context)
+    stamps.write(step.name, products, context.notes)
 
 
 @contextmanager
