@@ -57,7 +57,7 @@ class GridEngine(Scheduler):
     def entries(self) -> list[Entry]:
         # If the master does not answer, the hosts get their time anew.
         earlier, self._unreachable_since, now = self._unreachable_since, {}, time.monotonic()
-        entries = {}
+        entries: dict[str | None, tuple[ElementTree.Element, bool]] = {}
         # A user's ~/.sge_qstat may narrow the queues. But to name them all hides the jobs that fit none.
         for holder in (*self._listing().iter(), *self._listing("-q", "*").iter()):
             queue = holder.findtext("name", "")

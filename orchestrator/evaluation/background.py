@@ -118,7 +118,7 @@ class BackgroundEvaluator:
     def _is_due(self, iteration: int) -> bool:
         return self._is_on() and iteration % self._options.wer_every == 0
 
-    def _start(self) -> SpareWorker:
+    def _open_worker(self) -> SpareWorker:
         if self._worker is None:
             log = self._experiment.logs / "evaluator.log"
             self._worker = SpareWorker(self._command, log, self._options.hang_timeout)
@@ -139,7 +139,7 @@ class BackgroundEvaluator:
             if grant := self._budget.grant():
                 iteration, self._waiting = self._waiting, None
                 self._running, self._start = iteration, time.time()
-                self._start().begin(self._payload(iteration, grant), self._log(iteration))
+                self._open_worker().begin(self._payload(iteration, grant), self._log(iteration))
         elif not self._failures:
             spacing = len(self._plan.schedule) / _MOST_PUT_OFF
             if not self._put_off or self._waiting >= self._put_off[-1] + spacing:

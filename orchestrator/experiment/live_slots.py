@@ -22,7 +22,7 @@ class LiveSlots:
         self._phase, self._phase_began = "", 0.0
 
     def post(self, sheet: Timesheet) -> None:
-        """The observer of a timesheet. A live_slots that cannot be written stops no training."""
+        """The observer of a timesheet. Training goes on if the file cannot be written."""
         if not any(line.state for line in sheet.lines.values()):
             if self._posted:
                 self.clear()
