@@ -1,4 +1,4 @@
-"""A module of one's own: `--config model=examples.convnet:ConvNet`. docs/models.md has the protocol."""
+"""A module of your own: `--config model=examples.convnet:ConvNet`. See docs/reference/models.md."""
 
 import torch
 from torch import nn

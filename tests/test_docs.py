@@ -1,4 +1,4 @@
-"""`python -m tests.test_docs` writes the table of docs/options.md again from the options' definitions."""
+"""`python -m tests.test_docs` writes the table of docs/reference/options.md from the options' definitions."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from orchestrator.options.section import owners_of, parts_for
 from orchestrator.registry import OBJECTIVES
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs/options.md"
+PAGE = ROOT / "docs/reference/options.md"
 HEADER = "| Option | Group | Only for | Default | Meaning |\n|---|---|---|---|---|\n"
 
 
@@ -36,9 +36,26 @@ def test_the_reference_page_lists_the_options_as_they_are():
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/*/README.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text())]
     assert links and [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = "orchestrator", "tests", "benchmarks", "conf", "examples", "recipes"
+    files = [ROOT / "Snakefile", *(file for folder in folders for file in (ROOT / folder).rglob("*"))]
+    sources = [file for file in files if file.suffix in ("", ".py", ".smk", ".sh", ".yaml", ".j2")]
+    named = {
+        page
+        for source in filter(Path.is_file, sources)
+        for page in re.findall(r"\bdocs/[\w/-]+\.md(?:#[\w-]+)?", source.read_text(errors="replace"))
+    }
+    assert named and [page for page in named if not leads_somewhere(ROOT / "README.md", page)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text())
+    assert {ROOT / link for link in linked} == set(ROOT.glob("docs/**/*.md"))
 
 
 def leads_somewhere(page, link):

@@ -74,10 +74,10 @@ class SpeechOptions(Section):
         None, "input", "`phones` or `characters`. Unset: phones if there is a lexicon, and no `alphabet`."
     )
     case_sensitive: bool = option(
-        False, "input", "Whether the lexicon and the LM must have the transcripts' [case](decoding.md#case)."
+        False, "input", "Whether the lexicon and the LM must have the transcripts' [case](lexicons.md#case)."
     )
     tokenization: Literal["auto", "literal"] = option(
-        "auto", "input", "`literal` [takes the text as it stands](decoding.md#characters-as-units)."
+        "auto", "input", "`literal` [takes the text as it stands](lexicons.md#characters-as-units)."
     )
     lm: UserPath | None = option(None, "input", "An ARPA language model.")
     lm_order: int | None = option(

@@ -25,7 +25,7 @@ def describe_faults(error: ValidationError, known: Collection[str], files: Mappi
 def _describe(name: str, faults: list[ErrorDetails], known: Collection[str]) -> str:
     if name not in known:
         nearest = difflib.get_close_matches(name.replace("-", "_").lower(), known, 1, 0.5)
-        advice = f"Did you mean {nearest[0]}?" if nearest else "docs/options.md lists the options."
+        advice = f"Did you mean {nearest[0]}?" if nearest else "docs/reference/options.md lists the options."
         return f"there is no option {name!r}. {advice}"
     # A union fails once for each of its members.
     expected = ", or ".join(dict.fromkeys(_expectation(fault) for fault in faults))

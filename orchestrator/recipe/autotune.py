@@ -1,4 +1,4 @@
-"""Fits the options that nobody has chosen to the training speech. docs/training.md has the formulas."""
+"""Fits the options that nobody has chosen to the training speech. See docs/reference/training.md."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -62,7 +62,8 @@ class Device:
             cause = str(error).splitlines()[0].rstrip(". ")
             raise DeviceUnusableError(
                 f"torch {torch.__version__} cannot use this GPU: {cause}. "
-                "Update the driver, or install a build of torch that fits it and the card (docs/gpus.md)."
+                "Update the driver, or install a build of torch that fits it and the card. "
+                "See docs/gpus-and-clusters.md."
             ) from None
 
     def fastest_precision(self) -> str:

@@ -124,7 +124,7 @@ class PhoneOptions(Section):
     unknown_words: Literal["guess", "leave_out"] = option(
         "guess",
         "input",
-        "Whether a word that the lexicon lacks is [guessed](decoding.md#words-that-the-lexicon-lacks).",
+        "Whether a word that the lexicon lacks is [guessed](lexicons.md#words-that-the-lexicon-lacks).",
     )
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A bundle's run.sh: installs it in a temporary folder, and runs every check. docs/gpus.md explains it.
+# A bundle's run.sh: installs it in a temporary folder, and runs every check. See docs/reference/gpu-testing.md.
 set -euo pipefail
 if [ $# -lt 1 ] || [[ $1 == -* ]]; then
     echo "usage: [PYTHON=python3] $0 OUT [--only PART...] [--patience FACTOR]" >&2

@@ -1,4 +1,4 @@
-"""The table of docs/resuming.md is the list of cases: each row's change must redo that row's stages."""
+"""Each row of the table in docs/reference/resuming.md is a case: its change must redo its stages."""
 
 import json
 import os
@@ -125,7 +125,7 @@ def finished(finished, monkeypatch):
 
 
 def documented_changes():
-    page = (ROOT / "docs/resuming.md").read_text()
+    page = (ROOT / "docs/reference/resuming.md").read_text()
     table = page[page.index("| Change | Stages redone |") :].split("\n\n")[0]
     return dict(re.findall(r"^\| (.+) \| (.+) \|$", table, re.MULTILINE)[1:])
 

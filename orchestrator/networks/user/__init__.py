@@ -1,4 +1,4 @@
-"""A user's torch module as a network. docs/models.md has the protocol."""
+"""A user's torch module as a network. docs/reference/models.md has the protocol."""
 
 from orchestrator.errors import KorchError
 from orchestrator.networks import NetworkSpec, WidthOptions

@@ -12,7 +12,7 @@ _TRIED_OUTPUT_FRAMES = 40
 
 
 def _breach(model: str, problem: str) -> KorchError:
-    return KorchError(f"model={model}: {problem} See docs/models.md.")
+    return KorchError(f"model={model}: {problem} See docs/reference/models.md.")
 
 
 def check_state(model: str, module: nn.Module) -> None:
