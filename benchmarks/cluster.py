@@ -20,8 +20,7 @@ from typing import Any, Literal
 
 from benchmarks.harness import Comparison, Lacking, run_benchmark
 from orchestrator.cluster.job import QueueJob
-from orchestrator.cluster.queue import Queue
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.queue import Queue, Site
 from tests.cluster.throwaway import ONE_GPU, WITH_CLUSTER, why_no_cluster
 from tests.waiting import wait_until
 from tests.workflow.project import Project, cleaning_up

@@ -24,8 +24,7 @@ from orchestrator.monitor.run_state import look_at
 from orchestrator.monitor.usage import Usage
 from orchestrator.options import Options
 from orchestrator.slots.gauges import Gauges
-from orchestrator.slots.stopwatch import Stopwatch, core_wait_clock
-from orchestrator.slots.timesheet import BUSY, IDLE, Timesheet
+from orchestrator.slots.timesheet import BUSY, IDLE, Stopwatch, Timesheet, core_wait_clock
 from orchestrator.slots.worker import JobContext
 from tests.workflow.project import Project, cleaning_up
 

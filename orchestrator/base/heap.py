@@ -1,12 +1,14 @@
-"""Whether the memory that a process has freed stays with it."""
+"""Python's collector, and whether the memory that a process has freed stays with it."""
 
 import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # From malloc.h.
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -2, -4, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 _THREAD_HEAP_BYTES = 64 << 20
 _TUNABLES = (
     # Without these two, arrays of varying size leave holes, and a worker grows to thrice its need. A thread's
@@ -33,19 +35,20 @@ def keep_freed_memory() -> None:
         mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)
 
 
-def use_one_heap() -> None:
-    """Before any thread starts. Otherwise holes between large arrays grow the process to twice its need.
-
-    A thread's own heap comes in pieces of 64 MB, and small freed blocks are not joined to their neighbours.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MXFAST, 0)
-
-
 def return_freed_memory() -> None:
     """Left alone, glibc keeps whatever lies below a block that is in use."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_cycles() -> Iterator[None]:
+    """For work that makes many objects and no cycles. The search for those walks them repeatedly."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

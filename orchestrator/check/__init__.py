@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.check.dimensions import check_dimensions
 from orchestrator.check.overlap import check_overlap
 from orchestrator.check.pairing import check_mostly_empty, check_shared_audio

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from dataclasses import asdict
 
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.base.wording import counted
 from orchestrator.cli.flags import parse_options, parser_of_run_options
 from orchestrator.errors import KorchError

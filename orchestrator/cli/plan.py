@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from orchestrator.base.disk import format_size
+from orchestrator.base.wording import counted, format_duration, span
 from orchestrator.cli.flags import Machine, parse_options, parser_of_run_options
 from orchestrator.errors import KorchError
 
@@ -63,8 +65,6 @@ def _read_snakemake_line(words: list[str], file: str | None) -> tuple["ResolvedO
 
 
 def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
-    from orchestrator.base.disk import format_size
-    from orchestrator.base.wording import counted, format_duration, span
     from orchestrator.train.advice import idle_share, waves
 
     plan, amounts, slots = forecast.plan, forecast.amounts, forecast.slots

@@ -10,8 +10,7 @@ from orchestrator.cluster import slot_launcher
 from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.slurm import Slurm
 from orchestrator.errors import KorchError
-from orchestrator.slots.request import SlotRequest
-from orchestrator.slots.source import Slot
+from orchestrator.slots.source import Slot, SlotRequest
 
 # Each step sees all that the job has on its node, and the locks share it out. So no step waits for a GPU or
 # for memory that another holds.

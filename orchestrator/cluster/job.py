@@ -10,7 +10,6 @@ from pathlib import Path
 
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.scheduler import State
-from orchestrator.cluster.tail import Tail
 from orchestrator.slots import joblog
 
 _STARTED = "# Running on "
@@ -19,6 +18,24 @@ _ENDED = re.compile(r"# Ended \(code (\d+)\)")
 _RESTATED = re.compile(r"KORCH_(RUN|LATENCY_WAIT|LOCK_DIR)|PATH|PYTHONPATH|LD_LIBRARY_PATH")
 # A shell reports a command that a signal ended as this, plus the signal's number.
 _SIGNALLED = 128
+
+
+class Tail:
+    """Follows a file that another host appends to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> bytes:
+        """The whole lines that are new. The file is opened anew, since only then does NFS look for news."""
+        with self._path.open("rb") as stream:
+            stream.seek(self._offset)
+            # NFS can show a file's new length before its new bytes, as zeros.
+            news = stream.read().partition(b"\0")[0]
+        lines = news[: news.rfind(b"\n") + 1]
+        self._offset += len(lines)
+        return lines
 
 
 @dataclass(frozen=True)

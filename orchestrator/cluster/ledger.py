@@ -12,9 +12,8 @@ from typing import Any
 from orchestrator.base.console import say
 from orchestrator.base.files import read_record, write_record
 from orchestrator.base.wording import counted
-from orchestrator.cluster.queue import Queue
+from orchestrator.cluster.queue import Queue, Site
 from orchestrator.cluster.scheduler import SchedulerError
-from orchestrator.cluster.site import Site
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.paths import Experiment
 

@@ -1,17 +1,57 @@
-"""Both ends of a worker that runs as a queue job. To the pool's messages they add `stack` and `leave`."""
+"""Both ends of a worker in the queue: `python -m orchestrator.cluster.relay EXP MAILBOX COMMAND…`.
+
+A batch job has no standard streams, so two files on the shared disk carry the pool's messages. To those, the
+two ends add `stack` and `leave`.
+"""
 
 import contextlib
 import select
+import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.latency import await_file
-from orchestrator.cluster.job import QueueJob
-from orchestrator.cluster.mailbox import Mailbox
+from orchestrator.cluster.job import QueueJob, Tail
+from orchestrator.errors import KorchError, explain
+from orchestrator.experiment.lock import Ownership
+from orchestrator.experiment.paths import Experiment
 from orchestrator.slots.process import WorkerProcess, describe_status, wait_for_any
 from orchestrator.slots.protocol import Message, decode, encode
 from orchestrator.slots.source import Slot
+
+# The longer a job has run, the less its end is looked for: a delay of 5%, for few reads of a shared disk.
+_PAUSE_PER_QUIET_SECOND = 0.05
+_SHORTEST_PAUSE_SECONDS = 0.005
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+class Mailbox:
+    """One end. Each file has one writer, so appending is safe on NFS too."""
+
+    def __init__(self, incoming: Path, outgoing: Path) -> None:
+        self.paths = incoming, outgoing
+        self._tail = Tail(incoming)
+        self._last_news = self._last_look = time.monotonic()
+
+    @property
+    def pause(self) -> float:
+        """Seconds until the next look is due."""
+        interval = (self._last_look - self._last_news) * _PAUSE_PER_QUIET_SECOND
+        interval = min(max(interval, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        return max(0.0, self._last_look + interval - time.monotonic())
+
+    def send(self, message: bytes) -> None:
+        with self.paths[1].open("ab") as stream:
+            stream.write(message)
+
+    def receive(self) -> list[bytes]:
+        self._last_look = time.monotonic()
+        return self._tail.read().splitlines()
+
+    def expect_news(self) -> None:
+        self._last_news = time.monotonic()
 
 
 def _files(directory: Path) -> tuple[Path, Path]:
@@ -64,7 +104,7 @@ class QueuedWorker:
         return self._status
 
 
-def attend(directory: Path, command: Sequence[str]) -> None:
+def run_worker(directory: Path, command: Sequence[str]) -> None:
     """The queue job's end: runs the worker, and carries its messages until it or its pool has gone."""
     to_worker, to_pool = _files(directory)
     await_file(to_worker)
@@ -98,3 +138,19 @@ def _deliver(mailbox: Mailbox, worker: WorkerProcess) -> bool:
             case _:
                 worker.send(line + b"\n")
     return True
+
+
+def main(root: str, mailbox: str, *command: str) -> int:
+    try:
+        with Ownership(Experiment(Path(root))).serve():
+            run_worker(Path(mailbox), command)
+    except KeyboardInterrupt:
+        return 130
+    except (KorchError, OSError) as error:
+        say(f"error: {explain(error)}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

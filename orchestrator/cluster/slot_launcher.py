@@ -15,7 +15,7 @@ from typing import NoReturn
 from orchestrator.errors import KorchError
 from orchestrator.slots.local import POLL_SECONDS, LocalSlots
 from orchestrator.slots.protocol import DeviceLostError, encode, pack_error
-from orchestrator.slots.request import SlotRequest
+from orchestrator.slots.source import SlotRequest
 
 
 def one_slot(request: SlotRequest) -> SlotRequest:

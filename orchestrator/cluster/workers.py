@@ -22,8 +22,7 @@ from orchestrator.cluster.scheduler import SchedulerError
 from orchestrator.slots import joblog
 from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
-from orchestrator.slots.request import SlotRequest
-from orchestrator.slots.source import Slot
+from orchestrator.slots.source import Slot, SlotRequest
 
 _MOST_FAILED_STARTS = 3
 _LOOK_SECONDS = 0.25
@@ -34,7 +33,7 @@ _OWN = "the step's own GPU"
 
 
 class QueueSlots(RemoteSlots):
-    """A `SlotSource`. `relay_command` is a command that hands its arguments to `relay.attend`."""
+    """A `SlotSource`. `relay_command` is a command that hands its arguments to `relay.run_worker`."""
 
     def __init__(
         self,

@@ -1,16 +1,37 @@
-"""The driver's side of a set's forward pass: a job for each bundle, on whatever slots there are."""
+"""The driver's side of a set's forward pass: how it is cut up, and a job for each bundle.
+
+An utterance's output can differ in its last bits with the company that it has in a minibatch. So the cut goes
+by the lengths alone, slots and shards take whole minibatches, and their number changes no hypothesis.
+"""
 
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from orchestrator.base.tensors import Array
 from orchestrator.decode import posteriors
-from orchestrator.decode.batching import bundles
+from orchestrator.egs.pieces import in_length_order
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.store import FeatureSet
 from orchestrator.runtime.task import ModelTask
 from orchestrator.slots.pool import Job, Pool
+
+_MINIBATCH_FRAMES = 1500
+# About a minute of speech: an hour fills 60 slots, and a file of posteriors is small in memory.
+_MINIBATCHES_PER_BUNDLE = 4
+
+
+def minibatches(frames: Array) -> list[Array]:
+    """Places in `frames`, of utterances of like length."""
+    return in_length_order(frames, max(1, _MINIBATCH_FRAMES * len(frames) // max(int(frames.sum()), 1)))
+
+
+def bundles(frames: Array) -> list[list[Array]]:
+    """The minibatches of each forward job. They are dealt in turn, so each gets short and long utterances."""
+    whole = minibatches(frames)
+    count = -(-len(whole) // _MINIBATCHES_PER_BUNDLE)
+    return [whole[first::count] for first in range(count)]
 
 
 class ForwardTask(ModelTask):

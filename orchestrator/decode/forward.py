@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from orchestrator.base.tensors import Array
-from orchestrator.decode.batching import bundles
-from orchestrator.decode.dispatch import ForwardTask
+from orchestrator.decode.dispatch import ForwardTask, bundles
 from orchestrator.decode.posteriors import Bundle, write_posteriors
 from orchestrator.errors import KorchError
 from orchestrator.networks.base import Network

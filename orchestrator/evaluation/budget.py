@@ -7,8 +7,7 @@ from typing import NamedTuple
 from orchestrator.base.records import append_record, read_records, write_records
 from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
-from orchestrator.slots.stopwatch import CORE_WAIT
-from orchestrator.slots.timesheet import SLOT_WAIT, STARTUP
+from orchestrator.slots.timesheet import CORE_WAIT, SLOT_WAIT, STARTUP
 from orchestrator.train.schedule import Iteration
 
 OBJECTIVE, WER, OVERHEAD = "objective", "wer", "overhead"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.corpus.table import read_table
-from orchestrator.decode.batching import minibatches
+from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import run_network
 from orchestrator.decode.searchers import Search
 from orchestrator.decode.sweep import middle_of_grid

@@ -15,10 +15,42 @@ _LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
 
 
 @dataclass(frozen=True)
+class _Place:
+    """An attribute of an experiment, which gives this path within it."""
+
+    path: str
+
+    def __get__(self, experiment: "Experiment", _owner: object) -> Path:
+        return experiment.root / self.path
+
+
+@dataclass(frozen=True)
 class Experiment:
     root: Path
     lender: Path | None = None
     """The experiment that `egs_dir` names. It holds the egs, and the train and dev features."""
+
+    config = _Place("config.yaml")
+    environment = _Place("environment.json")
+    stamps = _Place("stamps")
+    run_plan = _Place("stamps/orders.json")
+    logs = _Place("log")
+    queue_logs = _Place("log/queue")
+    mail = _Place("stamps/mail")
+    """Messages to and from the workers in a cluster's queue."""
+    guesses = _Place("guessed_lexicon.txt")
+    schedule = _Place("schedule.tsv")
+    jobs = _Place("jobs.jsonl")
+    iterations = _Place("iterations.jsonl")
+    models = _Place("train")
+    final = _Place("final.safetensors")
+    evaluations = _Place("evaluations.jsonl")
+    evaluator_ledger = _Place("log/evaluator.jsonl")
+    best = _Place("best.safetensors")
+    kaldi_model = _Place("final.mdl")
+    previous = _Place("previous")
+    graph = _Place("graph")
+    report = _Place("report.html")
 
     def folders(self) -> list[Path]:
         """Those of the stages' results."""
@@ -54,37 +86,8 @@ class Experiment:
     def training_logs(self) -> list[Path]:
         return [path for path in self.logs.glob("*.log") if _LOG_OF_TRAINING.fullmatch(path.name)]
 
-    @property
-    def config(self) -> Path:
-        return self.root / "config.yaml"
-
-    @property
-    def environment(self) -> Path:
-        return self.root / "environment.json"
-
-    @property
-    def stamps(self) -> Path:
-        return self.root / "stamps"
-
-    @property
-    def run_plan(self) -> Path:
-        return self.stamps / "orders.json"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "log"
-
-    @property
-    def queue_logs(self) -> Path:
-        return self.logs / "queue"
-
     def step_log(self, step: str) -> Path:
         return self.logs / "steps" / f"{step}.log"
-
-    @property
-    def mail(self) -> Path:
-        """Messages to and from the workers in a cluster's queue."""
-        return self.stamps / "mail"
 
     def data(self, name: str) -> Path:
         return self.root / "data" / name
@@ -97,10 +100,6 @@ class Experiment:
         return owner / "features" / name
 
     @property
-    def guesses(self) -> Path:
-        return self.root / "guessed_lexicon.txt"
-
-    @property
     def trained_guesses(self) -> Path:
         """The guesses that the egs were made with."""
         return (self.lender or self.root) / "stamps" / "guesses.json"
@@ -108,50 +107,6 @@ class Experiment:
     @property
     def egs(self) -> Path:
         return (self.lender or self.root) / "egs"
-
-    @property
-    def schedule(self) -> Path:
-        return self.root / "schedule.tsv"
-
-    @property
-    def jobs(self) -> Path:
-        return self.root / "jobs.jsonl"
-
-    @property
-    def iterations(self) -> Path:
-        return self.root / "iterations.jsonl"
-
-    @property
-    def models(self) -> Path:
-        return self.root / "train"
-
-    @property
-    def final(self) -> Path:
-        return self.root / "final.safetensors"
-
-    @property
-    def evaluations(self) -> Path:
-        return self.root / "evaluations.jsonl"
-
-    @property
-    def evaluator_ledger(self) -> Path:
-        return self.logs / "evaluator.jsonl"
-
-    @property
-    def best(self) -> Path:
-        return self.root / "best.safetensors"
-
-    @property
-    def kaldi_model(self) -> Path:
-        return self.root / "final.mdl"
-
-    @property
-    def previous(self) -> Path:
-        return self.root / "previous"
-
-    @property
-    def graph(self) -> Path:
-        return self.root / "graph"
 
     def decoding(self, name: str) -> Path:
         return self.root / f"decode_{name}"
@@ -172,10 +127,6 @@ class Experiment:
 
     def wer(self, name: str) -> Path:
         return self.decoding(name) / "wer"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
 
 
 def lender_of(egs_dir: Path) -> Path:

@@ -17,7 +17,6 @@ from orchestrator.base.files import (
 from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.digests import Digests, identity
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import Facts, read_facts, write_facts
 
 FORMAT_VERSION = 1
 
@@ -41,7 +40,7 @@ class Stamp:
 class Stamps:
     def __init__(self, experiment: Experiment, *, retired: bool = False) -> None:
         """A `retired` stamp no longer counts its step as done. It only tells which files korch wrote."""
-        self._experiment, self._root = experiment, experiment.root
+        self._root = experiment.root
         self.directory = experiment.stamps
         self._suffix = _RETIRED_SUFFIX if retired else _SUFFIX
 
@@ -101,9 +100,3 @@ class Stamps:
             if identity(path.stat()) != written["identity"] and digests.of([path])[path] != written["digest"]:
                 return f"{path} is damaged"
         return None
-
-    def read_facts(self) -> Facts | None:
-        return read_facts(self._experiment)
-
-    def write_facts(self, facts: Facts) -> None:
-        write_facts(self._experiment, facts)

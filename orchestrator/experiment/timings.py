@@ -8,8 +8,7 @@ from typing import Any
 
 from orchestrator.base.records import append_record, drop_torn_line, read_records, write_records
 from orchestrator.experiment.paths import Experiment
-from orchestrator.slots.stopwatch import COMPUTE, SAVE
-from orchestrator.slots.timesheet import IDLE, ORCHESTRATION, SLOT_WAIT, STARTUP, Timesheet
+from orchestrator.slots.timesheet import COMPUTE, IDLE, ORCHESTRATION, SAVE, SLOT_WAIT, STARTUP, Timesheet
 
 MERGE, SLOWEST_JOB, UNFILLED_WAVE = "merge", "slowest_job", "unfilled_wave"
 

@@ -15,7 +15,7 @@ from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.features import layout
 from orchestrator.features.cmvn import VARIANCE_ROWS, Cmvn, Moments, subtract_sliding_mean, variances_by_mode
 from orchestrator.features.index import SetIndex, ShardIndex, StoredSetIndex
-from orchestrator.features.scp import write_scp_files
+from orchestrator.features.layout import write_scp_files
 from orchestrator.kaldi.matrix import decode_into, encode_matrix, write_entry
 from orchestrator.kaldi.table import write_speaker_tables, write_table
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from orchestrator.decode.forward import run_network
 from orchestrator.errors import KorchError
-from orchestrator.inference.runner import cpu_worker
 from orchestrator.networks.base import Network
 from orchestrator.networks.user.adapter import UserNetwork
+from orchestrator.runtime.worker_state import cpu_worker
 from orchestrator.slots.worker import JobContext
 
 FORMAT_VERSION = 1

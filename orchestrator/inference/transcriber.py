@@ -14,7 +14,7 @@ from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.corpus.text import join_unspaced
-from orchestrator.decode.batching import minibatches
+from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
@@ -24,7 +24,7 @@ from orchestrator.features.kinds import kind_of_features, mismatch, sample_featu
 from orchestrator.features.store import gather
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
-from orchestrator.inference.runner import cpu_worker
+from orchestrator.runtime.worker_state import cpu_worker
 from orchestrator.slots.worker import JobContext
 
 

@@ -20,7 +20,7 @@ from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import HEALTHY, UNKNOWN
 from orchestrator.options import Options, show, unused_by
 from orchestrator.registry import OBJECTIVES
-from orchestrator.slots.stopwatch import COMPUTE
+from orchestrator.slots.timesheet import COMPUTE
 
 REFRESH_SECONDS = 30
 

@@ -12,7 +12,7 @@ from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import LEAST_SHARE_SHOWN, percent
 from orchestrator.monitor.verdict import SUMMARIES
 from orchestrator.options import show
-from orchestrator.slots.stopwatch import COMPUTE
+from orchestrator.slots.timesheet import COMPUTE
 
 _BAR_COLUMNS = 30
 # What a terminal would obey, and bytes that are no UTF-8.

@@ -9,8 +9,7 @@ from orchestrator.experiment.timings import Record, read_jobs
 from orchestrator.monitor.charts import Labels, round_ticks
 from orchestrator.monitor.status import Status
 from orchestrator.monitor.usage import CAUSES
-from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
-from orchestrator.slots.timesheet import ORCHESTRATION
+from orchestrator.slots.timesheet import COMPUTE, CORE_WAIT, INPUT, LOAD, ORCHESTRATION, SAVE
 
 _COLUMNS = 160
 _MOST_ROWS = 24

@@ -8,8 +8,17 @@ from itertools import groupby
 from statistics import median_low
 
 from orchestrator.experiment.timings import MERGE, SLOWEST_JOB, UNFILLED_WAVE, Record, combine_gauges
-from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
-from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
+from orchestrator.slots.timesheet import (
+    COMPUTE,
+    CORE_WAIT,
+    FAILED,
+    INPUT,
+    LOAD,
+    ORCHESTRATION,
+    SAVE,
+    SLOT_WAIT,
+    STARTUP,
+)
 
 # In the order in which they are shown.
 CAUSES = {

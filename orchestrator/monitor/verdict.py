@@ -12,8 +12,17 @@ from orchestrator.monitor.usage import HOST_BOUND, Usage, percent
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.options import option_fields
 from orchestrator.registry import OBJECTIVES
-from orchestrator.slots.stopwatch import COMPUTE, CORE_WAIT, INPUT, LOAD, SAVE
-from orchestrator.slots.timesheet import FAILED, ORCHESTRATION, SLOT_WAIT, STARTUP
+from orchestrator.slots.timesheet import (
+    COMPUTE,
+    CORE_WAIT,
+    FAILED,
+    INPUT,
+    LOAD,
+    ORCHESTRATION,
+    SAVE,
+    SLOT_WAIT,
+    STARTUP,
+)
 from orchestrator.train.schedule import in_whole_waves
 
 HEALTHY, UNKNOWN, SLOW_SLOT, GPU_UNDERUSED = "healthy", "unknown", "slow_slot", "gpu_underused"

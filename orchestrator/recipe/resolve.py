@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.console import warn
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.corpus.case import case_of
 from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out

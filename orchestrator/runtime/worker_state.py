@@ -1,7 +1,8 @@
 """What a worker keeps from one job to the next. Jobs that share a card each have their own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -80,3 +81,19 @@ def load(state: Mapping[str, torch.Tensor], stored: Mapping[str, Array]) -> None
 
 def to_host(state: Mapping[str, torch.Tensor]) -> dict[str, Array]:
     return {name: tensor.cpu().numpy() for name, tensor in state.items()}
+
+
+@contextmanager
+def cpu_worker() -> Iterator[WorkerState]:
+    """One in the caller's process, which it leaves as it was.
+
+    Within it torch has one thread, as in the experiment, so that the sums come out the same.
+    """
+    threads = torch.get_num_threads()
+    worker = WorkerState(Device("cpu"))
+    try:
+        # Building a network draws on torch's global generator.
+        with worker.reader, torch.random.fork_rng(devices=[]):
+            yield worker
+    finally:
+        torch.set_num_threads(threads)

@@ -9,8 +9,7 @@ from orchestrator.errors import KorchError
 from orchestrator.slots.claims import Claim, GpuAllocator
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
-from orchestrator.slots.request import SlotRequest
-from orchestrator.slots.source import Slot
+from orchestrator.slots.source import Slot, SlotRequest
 from orchestrator.slots.visible import Gpu
 
 # Seconds for which each use_gpu waits for its first GPU, as in Kaldi. The others wait without end.

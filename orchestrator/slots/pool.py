@@ -22,10 +22,9 @@ from orchestrator.slots.protocol import (
     OutOfMemoryError,
     unpack_error,
 )
-from orchestrator.slots.request import SlotRequest
 from orchestrator.slots.resident import Attempt, Job, Resident, Task
 from orchestrator.slots.sharing import Sharing, Timing
-from orchestrator.slots.source import SlotSource
+from orchestrator.slots.source import SlotRequest, SlotSource
 from orchestrator.slots.timesheet import Timesheet
 
 __all__ = ["Job", "Outcome", "Pool", "SlotRequest"]

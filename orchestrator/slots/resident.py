@@ -11,8 +11,7 @@ from orchestrator.slots import joblog
 from orchestrator.slots.protocol import encode
 from orchestrator.slots.sharing import Sharing
 from orchestrator.slots.source import Link, Slot
-from orchestrator.slots.stopwatch import LOAD
-from orchestrator.slots.timesheet import BUSY, FAILED, IDLE, STARTUP, Line
+from orchestrator.slots.timesheet import BUSY, FAILED, IDLE, LOAD, STARTUP, Line
 
 # A hand-over costs a worker's start, so a turn on a contested GPU lasts this many of those.
 TURN_IN_STARTS = 10

@@ -23,7 +23,7 @@ from orchestrator.slots.protocol import (
     encode,
     pack_error,
 )
-from orchestrator.slots.stopwatch import INPUT, Stopwatch, core_wait_clock
+from orchestrator.slots.timesheet import INPUT, Stopwatch, core_wait_clock
 
 __all__ = ["DeviceBusyError", "DeviceLostError", "Handler", "JobContext", "OutOfMemoryError", "serve"]
 

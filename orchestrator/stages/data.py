@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 
 from orchestrator.base.console import say
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.experiment.digests import ChangedError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.pins import Pinned
-from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs
 from orchestrator.registry import UNITS
@@ -86,7 +86,7 @@ def guess_pronunciations(context: Context) -> list[Path]:
     # The guesses outlast this step, even if it then stops.
     with Pinned(experiment, GUESSES).reading():
         words = match_words(spelling, train, dev, context.plan.lm)
-    conditions = (Stamps(experiment).read_facts() or {})[facts.pronunciations(TRAIN)]
+    conditions = (read_facts(experiment) or {})[facts.pronunciations(TRAIN)]
     guesses = recall_guesses(experiment.trained_guesses, conditions)
     guesses |= words.guesser.guess([word for word in words.gaps.guessed if word not in guesses])
     if not experiment.lender:

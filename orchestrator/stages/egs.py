@@ -5,7 +5,7 @@ from itertools import chain, filterfalse
 from pathlib import Path
 
 from orchestrator.base.console import warn
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import Options, names_in
 from orchestrator.registry import OBJECTIVES

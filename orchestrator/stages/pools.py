@@ -44,7 +44,7 @@ def open_pool(
         source = QueueSlots(
             request,
             Queue(ledger.site, f"{step}.{ledger.family}"),
-            [*_PYTHON, "orchestrator.cluster.worker_job", str(experiment.root)],
+            [*_PYTHON, "orchestrator.cluster.relay", str(experiment.root)],
             worker,
             mail=experiment.mail / f"{step}.{os.urandom(4).hex()}",
             logs=experiment.queue_logs / step,

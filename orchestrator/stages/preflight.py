@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
-from orchestrator.base.garbage import without_cycles
+from orchestrator.base.heap import without_cycles
 from orchestrator.corpus.problems import Problems
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.networks.user.source import check_defined, is_user_module, source_digest

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.cluster.ledger import Ledger
-from orchestrator.cluster.queue import Queue
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.queue import Queue, Site
 from orchestrator.cluster.submission import Submission
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
-from orchestrator.slots.request import SlotRequest
+from orchestrator.slots.source import SlotRequest
 from orchestrator.stages.step import Step
 
 

@@ -1,14 +1,18 @@
 """The steps of a run, and what the driver tells its jobs."""
 
+import os
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
+from orchestrator.base import latency
 from orchestrator.base.files import read_record, write_record
 from orchestrator.cluster.ledger import Ledger
 from orchestrator.errors import KorchError
+from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.last_run import FORMAT_VERSION
 from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stamps import Stamps
 from orchestrator.features.config import FeatureConfig
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
@@ -76,3 +80,28 @@ class RunPlan:
             fields["lists"],
             fields["decoding_bytes"],
         )
+
+
+def await_inputs(experiment: Experiment, name: str) -> None:
+    """Waits until what earlier steps wrote on other hosts can be seen on this one."""
+    if latency.VARIABLE not in os.environ:
+        return
+    latency.await_file(experiment.run_plan)
+    steps = RunPlan.read(experiment).steps
+    stamps = Stamps(experiment)
+    earlier = list(steps[name].after)
+    for each in earlier:
+        earlier += [step for step in steps[each].after if step not in earlier]
+        # Blocks and shards further back have no stamp if their work was cut up differently.
+        if (steps[each].is_block or steps[each].part_of) and each not in steps[name].after:
+            continue
+        latency.await_file(stamps.path(each))
+        for product in stamps.products(each):
+            latency.await_file(product)
+        if (stamp := stamps.read(each)) and "end" in stamp.notes:
+            _await_checkpoint(Checkpoints(experiment.models), stamp.notes["end"])
+
+
+def _await_checkpoint(checkpoints: Checkpoints, iteration: int) -> None:
+    """If it stays away it has been lost since, and training goes back to an earlier one."""
+    latency.eventually(lambda: max(checkpoints.kept(), default=0) >= iteration, checkpoints.model(iteration))

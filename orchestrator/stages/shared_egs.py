@@ -8,7 +8,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stamps import Stamps, step_name
-from orchestrator.experiment.stored_facts import Facts
+from orchestrator.experiment.stored_facts import Facts, read_facts
 from orchestrator.options import Options
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import SETS, describe_change, differences
@@ -26,7 +26,7 @@ def locate(options: Options) -> Experiment:
 def digest_products(experiment: Experiment) -> dict[str, str]:
     """What its stamps say of each set's finished features, by its name, and of the train set's `EGS`."""
     stamps, found = Stamps(experiment), {}
-    for name in (stamps.read_facts() or {}).get(SETS, ()):
+    for name in (read_facts(experiment) or {}).get(SETS, ()):
         if stamps.read(step_name("cmvn", name)):
             found[name] = digest_lines(sorted(_digests(stamps, _feature_steps(stamps, name))))
     if stamps.read(EGS):
@@ -61,7 +61,7 @@ def _digests(stamps: Stamps, steps: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def check_fit(lender: Path, facts: Facts, digests: Digests) -> None:
     stamps = Stamps(Experiment(lender))
-    theirs = stamps.read_facts()
+    theirs = read_facts(Experiment(lender))
     needed = {EGS, f"cmvn.{TRAIN}", f"cmvn.{DEV}"}
     needed |= {*_feature_steps(stamps, TRAIN), *_feature_steps(stamps, DEV)} & {*stamps.names()}
     remedy = "Run its `egs` target first, or leave egs_dir out."

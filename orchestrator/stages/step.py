@@ -8,17 +8,40 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.corpus.data_dir import split_words
 from orchestrator.corpus.table import read_table
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.options import Options, Stage
+from orchestrator.options import STAGES, Options, Stage
 
 if TYPE_CHECKING:
     from orchestrator.slots.pool import Pool
     from orchestrator.slots.timesheet import Timesheet
     from orchestrator.stages.run_plan import RunPlan
+
+
+class Position(NamedTuple):
+    """A place in a run, as `stage=` names it. Positions compare in the order in which a run passes them."""
+
+    rank: int
+    iteration: int = 0
+
+    @property
+    def stage(self) -> Stage:
+        return STAGES[self.rank]
+
+
+def position(stage: Stage | int) -> Position:
+    if isinstance(stage, str):
+        return Position(STAGES.index(stage))
+    # Kaldi's numbers: the egs are -3, and the first network is -2.
+    if stage < -2:
+        return position("egs" if stage == -3 else "data")
+    return Position(STAGES.index("train"), max(stage, 0))
+
+
+TRAINING_START = position("train")
 
 
 @dataclass(frozen=True)

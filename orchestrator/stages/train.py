@@ -14,14 +14,14 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps
+from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.options import Options, names_in
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.graph import SEARCH_FACTS
-from orchestrator.stages.position import position
 from orchestrator.stages.shared_egs import borrowed_products
-from orchestrator.stages.step import Context, Outline, Step
+from orchestrator.stages.step import Context, Outline, Step, position
 from orchestrator.train.schedule import format_schedule
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def _train(context: Context, plan: "TrainingPlan", pool: "Pool", end: int) -> in
     from orchestrator.train.loop import Trainer
 
     experiment, options, stamps = context.experiment, context.options, Stamps(context.experiment)
-    known = stamps.read_facts() or {}
+    known = read_facts(experiment) or {}
     conditions = digest_lines([options.wer_utterances, *map(known.get, _EVALUATION_FACTS)])
     command = worker_command(experiment, context.step.name)
     evaluator = BackgroundEvaluator(experiment, options, plan, pool, command, conditions)

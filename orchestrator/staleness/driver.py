@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.base.console import say
 from orchestrator.cluster.ledger import cancel_leftovers
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.queue import Site
 from orchestrator.errors import KorchError
 from orchestrator.experiment.last_run import read_failures
 from orchestrator.experiment.lock import Ownership
@@ -18,12 +18,11 @@ from orchestrator.monitor.run_state import CARRY_ON, record_ending
 from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.command_line import paths_read
 from orchestrator.recipe.resolve import needs_download, resolve_options
-from orchestrator.stages.position import position
 from orchestrator.stages.queueing import Queueing
 from orchestrator.stages.report import REPORT
 from orchestrator.stages.run_plan import RunPlan, plan_steps
 from orchestrator.stages.shared_egs import locate
-from orchestrator.stages.step import Outline, Step
+from orchestrator.stages.step import Outline, Step, position
 from orchestrator.staleness.run import Run, steps_through
 from orchestrator.staleness.survey import Survey
 

@@ -16,10 +16,9 @@ from orchestrator.experiment.pins import Pinned
 from orchestrator.experiment.stamps import SCHEDULE, Stamps
 from orchestrator.slots import joblog
 from orchestrator.slots.process import ONE_THREAD
-from orchestrator.stages.run_plan import RunPlan
+from orchestrator.stages.run_plan import RunPlan, await_inputs
 from orchestrator.stages.shared_egs import locate
 from orchestrator.stages.step import Context
-from orchestrator.stages.visibility import await_inputs
 
 
 def main(root: str, name: str, threads: str) -> int:

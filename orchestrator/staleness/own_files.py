@@ -13,6 +13,7 @@ from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import GRAPH, Stamps
+from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE
@@ -80,8 +81,7 @@ class OwnFiles:
         }
 
     def _is_new(self) -> bool:
-        stamps = self._stamps[0]
-        return not (self._record.exists() or stamps.names() or stamps.read_facts())
+        return not (self._record.exists() or self._stamps[0].names() or read_facts(self._experiment))
 
     def _products(self, step: str) -> list[Path]:
         return [path for stamps in self._stamps for path in stamps.products(step)]

@@ -8,7 +8,7 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.experiment.stamps import LAST_BLOCK, SCHEDULE, Stamps
-from orchestrator.experiment.stored_facts import Facts
+from orchestrator.experiment.stored_facts import Facts, read_facts
 from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import differences, is_setting
@@ -24,7 +24,7 @@ def restore_training(experiment: Experiment, plan: RunPlan, *, or_begin: bool) -
     """`or_begin` is for the last moment: if nothing comes back now, training starts from the beginning."""
     if not (wanted := pending_restore(experiment)):
         return
-    now, ours = Stamps(experiment).read_facts(), digest_products(experiment) | borrowed_products(experiment)
+    now, ours = read_facts(experiment), digest_products(experiment) | borrowed_products(experiment)
     if now and EGS in ours and wanted != "none":
         for kept, then in previous_trainings(experiment):
             schedule = Stamps(kept).read(SCHEDULE)

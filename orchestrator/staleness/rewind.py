@@ -12,6 +12,7 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.stamps import Stamps, step_name
+from orchestrator.experiment.stored_facts import write_facts
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import doubtful_checkpoints
@@ -50,7 +51,7 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
         for path in [*experiment.records(), *experiment.training_logs()]:
             path.unlink(missing_ok=True)
     # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
-    stamps.write_facts(survey.facts)
+    write_facts(experiment, survey.facts)
 
 
 def _remove_products(experiment: Experiment, names: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from orchestrator.experiment.last_run import clear_failures
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps, step_name
-from orchestrator.features.scp import relocate
+from orchestrator.features.layout import relocate
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
@@ -23,13 +23,12 @@ from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
 from orchestrator.stages.facts import BORROWED, INIT_MODEL, gather_facts
-from orchestrator.stages.position import position
 from orchestrator.stages.preflight import Preflight
 from orchestrator.stages.provenance import write_provenance
 from orchestrator.stages.reading import digest_lists, named_files, pin_inputs, tell_warnings
 from orchestrator.stages.run_plan import RunPlan, plan_steps
 from orchestrator.stages.shared_egs import borrowed_files, check_fit, locate
-from orchestrator.stages.step import Outline, Step
+from orchestrator.stages.step import Outline, Step, position
 from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import OwnFiles
 from orchestrator.staleness.previous import as_fitted_before, pending_restore

@@ -11,13 +11,12 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, Stamp, Stamps
-from orchestrator.experiment.stored_facts import Facts
+from orchestrator.experiment.stored_facts import Facts, read_facts
 from orchestrator.options import STAGES, Options, names_in
 from orchestrator.stages.data import DATA
 from orchestrator.stages.facts import PATHS, describe_change, differences, is_setting
 from orchestrator.stages.features import extract
-from orchestrator.stages.position import TRAINING_START, position
-from orchestrator.stages.step import Step
+from orchestrator.stages.step import TRAINING_START, Step, position
 from orchestrator.stages.train import MODEL_FACTS, TRAINING_FACTS
 from orchestrator.staleness.causes import Causes
 from orchestrator.staleness.previous import Wanted, pending_restore, previous_trainings
@@ -65,7 +64,7 @@ class Surveyor:
         self._refitted = refitted
         self._experiment, self._options, self._now, self._digests = experiment, options, facts, digests
         self._stamps = Stamps(experiment)
-        self._before = self._stamps.read_facts()
+        self._before = read_facts(experiment)
         self._causes, self._restoring = (
             Causes(experiment, options, sets or {}),
             pending_restore(experiment, facts),

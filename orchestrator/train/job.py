@@ -17,7 +17,7 @@ from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.runtime.compiling import compile_layers
 from orchestrator.runtime.device import DTYPES
 from orchestrator.runtime.worker_state import WorkerState, load, to_host
-from orchestrator.slots.stopwatch import COMPUTE, INPUT, LOAD, SAVE
+from orchestrator.slots.timesheet import COMPUTE, INPUT, LOAD, SAVE
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.handover import Handover, copy_state
 from orchestrator.train.step import run_steps

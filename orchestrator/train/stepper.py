@@ -14,13 +14,12 @@ from orchestrator.networks.base import Dropout, Network
 from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
-from orchestrator.runtime.augment import spec_augment
 from orchestrator.runtime.casts import call_in
 from orchestrator.runtime.compiling import compilers_turn
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.graphs import Bucket, Buckets, Graphs
 from orchestrator.runtime.minibatch import Minibatch
-from orchestrator.runtime.noise import Noise
+from orchestrator.runtime.noise import Noise, spec_augment
 from orchestrator.slots.worker import DeviceLostError, OutOfMemoryError
 
 KERNEL, FUSED, GRAPH = "kernel", "fused", "graph"

@@ -19,7 +19,7 @@ from snakemake.io import _IOFile
 from orchestrator.base import latency
 from orchestrator.base.console import say
 from orchestrator.cluster.allocation import reaches_other_hosts
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.queue import Site
 from orchestrator.errors import KorchError, explain
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment

@@ -10,7 +10,7 @@ from typing import Any
 
 from snakemake.io import ancient, report
 
-from orchestrator.cluster.site import Site
+from orchestrator.cluster.queue import Site
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.experiment.stamps import Stamps

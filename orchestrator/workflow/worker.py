@@ -18,10 +18,10 @@ from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import Device, naming_faults
 from orchestrator.runtime.task import read_task
 from orchestrator.runtime.worker_state import WorkerState
-from orchestrator.slots.stopwatch import COMPUTE, LOAD
+from orchestrator.slots.timesheet import COMPUTE, LOAD
 from orchestrator.slots.worker import Handler, JobContext, serve
 from orchestrator.stages.reading import FIRST_MODEL, check_module
-from orchestrator.stages.visibility import await_inputs
+from orchestrator.stages.run_plan import await_inputs
 from orchestrator.train import job  # noqa: F401 (imported here, it is no part of the first job's time)
 from orchestrator.train.tasks import InitTask
 

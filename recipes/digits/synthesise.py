@@ -18,7 +18,6 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from orchestrator.base.files import write_text
 from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.corpus.utterance import Utterance
 
@@ -59,8 +58,8 @@ def main() -> None:
     shutil.rmtree(DATA, ignore_errors=True)
     write_data_dir(DATA / "train", [each for voice in TRAIN_VOICES for each in save_as_one_recording(voice)])
     write_data_dir(DATA / "test", [each for voice in TEST_VOICES for each in save_as_clips(voice)])
-    write_text(DATA / "lexicon.txt", "".join(f"{word} {LEXICON[word]}\n" for word in sorted(LEXICON)))
-    write_text(DATA / "lm.arpa", unigram_arpa())
+    (DATA / "lexicon.txt").write_text("".join(f"{word} {LEXICON[word]}\n" for word in sorted(LEXICON)))
+    (DATA / "lm.arpa").write_text(unigram_arpa())
 
 
 def save_as_one_recording(voice: str) -> Iterator[Utterance]:

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.base import latency
-from orchestrator.cluster.queue import Queue
+from orchestrator.cluster.queue import Queue, Site
 from orchestrator.cluster.scheduler import SchedulerError, State
-from orchestrator.cluster.site import Site
 from orchestrator.cluster.submission import Submission
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment

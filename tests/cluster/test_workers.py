@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.cluster.allocation import AllocationSlots, reaches_other_hosts
+from orchestrator.cluster.job import Tail
 from orchestrator.cluster.queue import Queue
-from orchestrator.cluster.tail import Tail
 from orchestrator.cluster.workers import QueueSlots
 from orchestrator.experiment.lock import Ownership
 from orchestrator.experiment.paths import Experiment
@@ -21,7 +21,7 @@ from tests.cluster.throwaway import WITH_CLUSTER, throwaway
 from tests.waiting import wait_until
 
 TOY = [sys.executable, str(Path(__file__).parent.parent / "slots/toy_worker.py")]
-RELAY = [sys.executable, "-P", "-m", "orchestrator.cluster.worker_job"]
+RELAY = [sys.executable, "-P", "-m", "orchestrator.cluster.relay"]
 
 
 @pytest.fixture
@@ -97,10 +97,10 @@ def test_a_worker_on_another_host_leaves_when_its_driver_falls_silent(tmp_path):
     owner, name = experiment.stamps / "owner", "process 1 on another-host since today"
     owner.write_text(name)
     impatient = (
-        "import sys; from orchestrator.cluster import worker_job\n"
+        "import sys; from orchestrator.cluster import relay\n"
         "from orchestrator.experiment import lock\n"
         "lock._PULSE_SECONDS, lock._SILENCE_SECONDS = 0.1, 3\n"
-        "sys.exit(worker_job.main(*sys.argv[1:]))"
+        "sys.exit(relay.main(*sys.argv[1:]))"
     )
     command = [sys.executable, "-c", impatient, tmp_path, mailbox, *TOY]
     with subprocess.Popen(command, env={**os.environ, "KORCH_RUN": name}) as relay:

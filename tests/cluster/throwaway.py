@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from orchestrator.cluster.site import SCHEDULERS, Site
+from orchestrator.cluster.queue import SCHEDULERS, Site
 from tests.needs import require
 
 WITH_CLUSTER = Path(__file__).with_name("with-cluster")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode import posteriors
-from orchestrator.decode.batching import bundles
+from orchestrator.decode.dispatch import bundles
 from orchestrator.decode.posteriors import bundle_path, read_shard, write_index, write_posteriors
 from orchestrator.errors import KorchError
 from orchestrator.options import Options

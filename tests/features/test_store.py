@@ -17,7 +17,7 @@ from orchestrator.features import extract, index
 from orchestrator.features.compute import FeatureComputer
 from orchestrator.features.config import FeatureConfig, read_feature_config
 from orchestrator.features.extract import estimate_bytes, write_shard
-from orchestrator.features.scp import relocate
+from orchestrator.features.layout import relocate
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.kaldi.matrix import encode_matrix, write_entry
 from tests.kaldi.archives import read_matrices

@@ -11,7 +11,7 @@ from orchestrator.errors import KorchError
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from orchestrator.slots.local import POLL_SECONDS, LocalSlots
-from orchestrator.slots.request import SlotRequest
+from orchestrator.slots.source import SlotRequest
 from tests.gpu.runner import Part, Runner
 
 # Of 8 minutes, the rest is for ending the last part and packing the logs.

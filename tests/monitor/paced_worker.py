@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.runtime.task import read_task
-from orchestrator.slots.stopwatch import SAVE
+from orchestrator.slots.timesheet import SAVE
 from orchestrator.slots.worker import serve
 
 PACE = json.loads(sys.argv[1])

@@ -10,6 +10,7 @@ import soundfile
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment.stamps import Stamps
+from orchestrator.experiment.stored_facts import write_facts
 from orchestrator.options import STAGES
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
@@ -115,7 +116,7 @@ def finished(finished, monkeypatch):
     """As if it had been made where it is: a copy also counts as moved audio."""
     run, found = survey(finished, monkeypatch, stage="data")
     stamps = Stamps(run.experiment)
-    stamps.write_facts(found.facts)
+    write_facts(run.experiment, found.facts)
     for listing in finished.exp.glob("data/**/wav.scp"):
         listing.write_text(
             re.sub(r" /.*/data/audio", f" {finished.directory}/data/audio", listing.read_text())

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import TRAIN, Experiment, lender_of
+from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.objectives import Description, EgsEstimate, Objective, Sources, Texts
 from orchestrator.options import Options, Section, option
+from orchestrator.units import SILENCE_NAME
 
 if TYPE_CHECKING:
     from orchestrator.decode.graph import Topology
@@ -71,7 +73,6 @@ class Lfmmi(Objective):
 
     def output_names(self, description: Description) -> list[str]:
         from orchestrator.objectives.lfmmi.tree import biphone_names
-        from orchestrator.units import SILENCE_NAME
 
         if "biphones" not in description:
             return []
@@ -80,7 +81,6 @@ class Lfmmi(Objective):
         return [f"{unit}/{head + pdf}" for head in (0, 2) for unit in units for pdf in (0, 1)]
 
     def read_sources(self, options: Options, inputs: "Inputs") -> Sources | None:
-        from orchestrator.experiment.stored_facts import read_facts
         from orchestrator.recipe.init_model import InitModel
 
         usual, topology = super().read_sources(options, inputs), self.facts[_TOPOLOGY]

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from orchestrator.corpus.cmvn_opts import cmvn_of_model
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.networks import NetworkSpec
 from orchestrator.objectives import Description, EgsEstimate, Objective, Sources
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes
@@ -121,8 +123,6 @@ class Nnet2(Objective):
 
     def handed_down(self, init_model: Path, experiment: Experiment) -> dict[str, Any]:
         """The model's normalisation; or that which the experiment has been training with since."""
-        from orchestrator.corpus.cmvn_opts import cmvn_of_model
-        from orchestrator.experiment.stored_facts import read_facts
         from orchestrator.recipe.init_model import KALDIS
 
         if init_model.is_dir() or init_model.suffix == ".safetensors":

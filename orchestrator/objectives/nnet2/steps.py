@@ -13,7 +13,7 @@ from orchestrator.options import Options
 from orchestrator.recipe.resolve import data_dir_of
 from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS
-from orchestrator.stages.shared_egs import borrowed_products
+from orchestrator.stages.shared_egs import borrowed_products, locate
 from orchestrator.stages.step import Context, Outline, Step
 from orchestrator.stages.train import COMBINE
 
@@ -100,7 +100,6 @@ def export(context: Context) -> list[Path]:
 
 def complete_for_kaldi(kept: Experiment, experiment: Experiment, options: Options) -> None:
     from orchestrator.objectives.nnet2.export import write_kaldi_model
-    from orchestrator.stages.shared_egs import locate
 
     # The transition model is among the egs, which another experiment may have made anew.
     before = Experiment(experiment.root, locate(options).lender if options.egs_dir else None)
