@@ -19,7 +19,7 @@ from orchestrator.decode.symbols import (
 from orchestrator.units.lexicon import Lexicon
 
 if TYPE_CHECKING:
-    from orchestrator.experiment.migrate_graph import OldGraph
+    from orchestrator.experiment.migrate.graph import OldGraph
 
 _LEXICON_FILE, _GIVEN_LM_FILE = "used_lexicon.txt", "used.lm"
 
@@ -80,7 +80,7 @@ class KeptWords:
         return next(filter(Path.is_file, map(self.graph.joinpath, names)), None)
 
     def old(self) -> "OldGraph":
-        from orchestrator.experiment.migrate_graph import OldGraph
+        from orchestrator.experiment.migrate.graph import OldGraph
 
         tokens, words = (read_symbols(self.graph / name) for name in (TOKENS_FILE, WORDS_FILE))
         return OldGraph(self.graph / GRAPH_FILE, tokens, words)
