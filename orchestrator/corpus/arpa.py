@@ -4,6 +4,7 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +16,9 @@ from orchestrator.errors import InputError
 
 SENTENCE_START = "<s>"
 SENTENCE_END = "</s>"
+LOG10_OF_ZERO = -99.0
 
 _END = "\\end\\"
-_LOG10_OF_ZERO = -99.0
 # Toolkits round, so a certain event may have a log probability just above 0.
 _ROUNDING = 1e-3
 _COUNT = re.compile(r"ngram\s+(\d{1,3})\s*=\s*(\d{1,15})")
@@ -33,8 +34,7 @@ class Ngram(NamedTuple):
 def check_arpa(path: Path, problems: Problems) -> None:
     """Reads all of it."""
     reader = ArpaReader(path)
-    for order in range(1, len(reader.counts) + 1):
-        deque(reader.section(order), maxlen=0)
+    deque(reader.ngrams(), maxlen=0)
     for line, problem, times in reader.oddities.values():
         others = f" So it is with {times - 1:,} more." if times > 1 else ""
         problems.warn("odd-ngram", path, line, problem + others)
@@ -65,6 +65,10 @@ class ArpaReader:
         self._lines = filter(itemgetter(1), enumerate(lines, 1))
         self._number, self._line = 0, ""
         self._read_header()
+
+    def ngrams(self) -> Iterator[Ngram]:
+        """All the sections."""
+        return chain.from_iterable(map(self.section, range(1, len(self.counts) + 1)))
 
     def section(self, order: int) -> Iterator[Ngram]:
         promised, found = self.counts[order - 1], 0
@@ -155,11 +159,11 @@ class ArpaReader:
         except ValueError:
             # As C on Windows prints the logarithm of 0.
             value = -math.inf if field.upper() == "-1.#INF" else math.nan
-        if not value <= -_LOG10_OF_ZERO:
+        if not value <= -LOG10_OF_ZERO:
             raise self._error(
                 f"{field[:60]!r} is not a base-10 logarithm. Write a number such as -1.25 there."
             )
-        return value if value > _LOG10_OF_ZERO else _LOG10_OF_ZERO
+        return value if value > LOG10_OF_ZERO else LOG10_OF_ZERO
 
     def _note(self, kind: str, problem: str) -> None:
         line, first, times = self.oddities.get(kind, (self._number, problem, 0))

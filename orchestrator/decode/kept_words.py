@@ -73,8 +73,7 @@ class KeptWords:
         assert self.lm
         if self.lm.name == GRAPH_FILE:
             return self.old().ngrams()
-        reader = ArpaReader(self.lm)
-        return (each for order in range(len(reader.counts)) for each in reader.section(order + 1))
+        return ArpaReader(self.lm).ngrams()
 
     def _first_of(self, *names: str) -> Path | None:
         return next(filter(Path.is_file, map(self.graph.joinpath, names)), None)
