@@ -150,33 +150,51 @@ def check_language_model(options: Options, inputs: Inputs, words: Words, problem
     spelling, train = inputs.spelling, inputs.sets[TRAIN]
     if not spelling.path and not CharacterOptions.of(options).alphabet and train:
         _check_derived_alphabet(options, inputs, problems)
-    is_unreadable = inputs.lm and not words.of_model
-    has_nothing_to_cover = not inputs.lm and len(inputs.sets) == 1
+    if words.of_text:
+        _check_lm_text(options, words, problems)
+    lm = None if options.lm_texts else inputs.lm
+    is_unreadable = (lm or options.lm_texts) and not words.of_model
+    has_nothing_to_cover = not lm and len(inputs.sets) == 1
     if is_unreadable or has_nothing_to_cover or (options.search == "greedy" and not spelling.path):
         return
-    source = "the language model" if inputs.lm else "the lexicon" if spelling.path else "the training text"
-    known = set(words.of_model) if inputs.lm else inputs.vocabularies[TRAIN]
+    source = (
+        "the language model" if words.of_model else "the lexicon" if spelling.path else "the training text"
+    )
+    known = set(words.of_model) if lm else inputs.vocabularies[TRAIN].union(words.of_model)
     if inputs.carried:
         known = known.union(spelling.recased(inputs.carried.words(), known))
     lexicon = words.gaps.roughly_filled(words.lexicon, known) if spelling.path else spelling.lexicon(known)
-    if inputs.lm:
+    if lm:
         with problems.noting():
-            shared_words(lexicon, inputs.lm, known)
+            shared_words(lexicon, lm, known)
     if spelling.path:
         pronounced = lexicon.pronunciations.keys()
-        source += " or the lexicon" if inputs.lm else ""
-        known = known & pronounced if inputs.lm else set(pronounced)
+        source += " or the lexicon" if words.of_model else ""
+        known = known & pronounced if lm else set(pronounced)
     if spelling.unspaced:
         # A model's words may have several characters, and an estimated model has the whole alphabet.
-        known = set(split_unspaced(" ".join(known if inputs.lm else lexicon.pronunciations)))
+        known = set(split_unspaced(" ".join(known if lm else lexicon.pronunciations)))
     by_case = {word.casefold(): word for word in sorted(known)}
     # A derived alphabet follows the transcripts' case, and a given one does not.
     recase = "Set text_case."
     if CharacterOptions.of(options).alphabet and len(lexicon.pronunciations) < len(known) / 2:
         recase = "Write the language model in the alphabet's case."
     for name, utterances in inputs.sets.items():
-        if utterances and (name != TRAIN or (inputs.lm and DEV not in inputs.sets)):
+        if utterances and (name != TRAIN or (lm and DEV not in inputs.sets)):
             _check_coverage(name, utterances, known, by_case, source, recase, problems)
+
+
+def _check_lm_text(options: Options, words: Words, problems: Problems) -> None:
+    usable = words.lexicon.pronunciations.keys() | words.gaps.guessed
+    lost = Counter({word: count for word, count in words.of_text.items() if word not in usable})
+    if (share := lost.total() / sum(words.of_text.values())) > _HIGH_OOV_RATE:
+        shown = ", ".join(repr(word[:60]) for word, _ in lost.most_common(_WORDS_SHOWN))
+        problem = (
+            f"{share:.1%} of the words of lm_text are left out, as they are too rare or "
+            f"{words.lexicon.lacks} them, such as {shown}. Write the text like the transcripts, with no ids."
+        )
+        report = problems.error if share == 1 else problems.warn
+        report("unusable-text", options.lm_texts[0], None, problem)
 
 
 def _check_coverage(
@@ -206,7 +224,9 @@ def _check_coverage(
     if unknown.total() > _HIGH_OOV_RATE * counts.total():
         shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
         problem = f"are not in {source}, so they cannot be recognised, such as {shown}"
-        report("high-oov-rate", unknown, f"{problem}. Give an lm, and any lexicon, with more words.")
+        report(
+            "high-oov-rate", unknown, f"{problem}. Give an lm or lm_text, and any lexicon, with more words."
+        )
 
 
 def _check_derived_alphabet(options: Options, inputs: Inputs, problems: Problems) -> None:

@@ -1,18 +1,20 @@
 """From the user's lexicon or alphabet, and language model or text, to what the search reads."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START
+from orchestrator.corpus.arpa import ArpaReader
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.kept_words import KeptWords
-from orchestrator.decode.ngram import estimate_arpa
+from orchestrator.decode.ngram import DEFAULT_SIZE, estimate, estimate_arpa
+from orchestrator.decode.ngram_model import NgramModel
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
 from orchestrator.units import Spelling
+from orchestrator.units.lm_words import read_lm_text, with_text
 
 
 def prepare_search(
@@ -22,30 +24,29 @@ def prepare_search(
     text: Collection[Sequence[str]],
     directory: Path,
     first: KeptWords | None = None,
+    dev: Iterable[Sequence[str]] = (),
 ) -> list[Path]:
-    """`text` is the training transcripts, from which a model is estimated if there is no `lm`.
+    """`text` is the training transcripts, from which a model is estimated unless `lm` stands alone.
 
-    That is joined with the language model of the `first` model, if one is fine-tuned.
+    That is mixed with `lm_text`, and with `lm` or the language model of the `first` model, to suit `dev`.
     """
     counts = Counter(word for words in text for word in words)
     of_model = spelling.recased(first.words(), counts) if first else spelling.words_of(lm, counts)
-    lexicon = spelling.lexicon([*counts, *of_model])
-    written = list(KeptWords(directory).write(lexicon, lm))
+    more = read_lm_text(options, spelling, counts)
+    lexicon = spelling.lexicon([*counts, *with_text(of_model, more.counts() if more else {})])
+    written = list(KeptWords(directory).write(lexicon, None if more else lm))
     if options.search == "greedy":
         return written + write_spellings(lexicon, directory, counts)
     topology = OBJECTIVES[options.objective].topology(lexicon, text, options)
-    if lm:
+    if lm and not more:
         return written + build_graph(
             lexicon, lm, directory, counts, topology, {word: forms[0] for word, forms in of_model.items()}
         )
-    known = {forms[0]: word for word, forms in of_model.items() if word in lexicon.pronunciations}
-    known |= {SENTENCE_START: SENTENCE_START, SENTENCE_END: SENTENCE_END}
-    theirs = (
-        each._replace(words=[known[word] for word in each.words])
-        for each in (first.ngrams() if first else ())
-        if all(word in known for word in each.words)
-    )
-    lm = estimate_arpa(
-        text, lexicon.pronunciations, options.estimated_order, directory / ESTIMATED_LM_FILE, theirs
-    )
+    vocabulary, order, size = lexicon.pronunciations, options.estimated_order, options.lm_size or DEFAULT_SIZE
+    others = [estimate(more, vocabulary, order).pruned(size)] if more else []
+    del more
+    if ngrams := first.ngrams() if first else lm and ArpaReader(lm).ngrams():
+        known = {forms[0]: word for word, forms in of_model.items() if word in vocabulary}
+        others.append(NgramModel.of(ngrams, known))
+    lm = estimate_arpa(text, vocabulary, order, directory / ESTIMATED_LM_FILE, others, dev, size)
     return [*written, lm, *build_graph(lexicon, lm, directory, counts, topology)]

@@ -80,12 +80,17 @@ class SpeechOptions(Section):
         "auto", "input", "`literal` [takes the text as it stands](lexicons.md#characters-as-units)."
     )
     lm: UserPath | None = option(None, "input", "An ARPA language model.")
+    lm_text: CommaList[UserPath] = option(
+        [], "input", "Text files to estimate the LM from, besides the transcripts. An `lm` is mixed in."
+    )
     lm_order: int | None = option(
+        None, "input", "Estimate an n-gram of this order. With `lm_text`, or no LM, it is 3.", ge=1, le=9
+    )
+    lm_size: int | None = option(
         None,
         "input",
-        "Estimate an n-gram of this order from the training text. With no LM, it is 3.",
+        "The most n-grams that an estimated LM keeps, besides unigrams. Unset: 1.5 million.",
         ge=1,
-        le=9,
     )
     init_vocabulary: bool = option(
         True, "input", "Whether `init_model`'s units, lexicon and LM [carry over](models.md#fine-tuning)."
@@ -224,6 +229,11 @@ class Options(StepOptions, SpeechOptions):
     def estimated_order(self) -> int:
         return self.lm_order or 3
 
+    @property
+    def lm_texts(self) -> list[Path]:
+        """Those that the search uses."""
+        return [] if self.search == "greedy" else self.lm_text
+
     def speeds_of(self, name: str) -> list[float]:
         return self.speeds if name == TRAIN else [1.0]
 
@@ -286,7 +296,7 @@ class Options(StepOptions, SpeechOptions):
                 "Only an init_model can be decoded without training."
             )
         for one, other in (("lexicon", "alphabet"), ("lm", "lm_order")):
-            if getattr(self, one) and getattr(self, other):
+            if getattr(self, one) and getattr(self, other) and not (one == "lm" and self.lm_text):
                 raise KorchError(f"{other}= takes the place of {one}=. Leave one of them out.")
         if self.early_stopping and not self.wer_every:
             raise KorchError(

@@ -42,7 +42,7 @@ class Inputs:
     spelling: Spelling | None
     """A run on Kaldi's alignments has none."""
     lm: Path | None
-    """Without one, a beam search estimates its own."""
+    """Without one, or with `lm_text`, a beam search estimates its own."""
     vocabularies: dict[str, set[str]]
     carried: KeptWords | None = None
     """Those of `init_model`, if the estimate is joined with its language model."""
@@ -222,7 +222,9 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
                     options, form, TrainingText(corpus, sets[TRAIN], vocabularies[TRAIN], held_out)
                 )
     estimated = not objective.has_words or options.lm_order or options.search == "greedy"
-    lm = None if estimated else options.lm or corpus.lm
+    lm = options.lm if options.lm_texts else None if estimated else options.lm or corpus.lm
+    if lm and options.lm_size and not options.lm_texts:
+        raise KorchError(f"lm_size is for an LM that korch estimates, and this run has {lm}. Leave it out.")
     inputs = Inputs(sets, spelling, lm, vocabularies, carried_lm(options, lm))
     return dataclasses.replace(inputs, whole=_rejoined(inputs)) if holds_out else inputs
 

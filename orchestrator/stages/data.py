@@ -69,7 +69,10 @@ def write_data(context: Context) -> list[Path]:
             if spelling.path
             else f"the units are {spelling.units}{why}"
         )
-    if plan.lm:
+    if texts := context.options.lm_texts:
+        sources = ", ".join(map(str, filter(None, [*texts, plan.lm])))
+        say(f"the language model is made from {sources} and the training text")
+    elif plan.lm:
         say(f"the language model is {plan.lm}")
     if sets[TRAIN][0].features and context.options.speeds != [1]:
         say("the training data has a feats.scp, which is used as it is, without speed perturbation")
@@ -79,13 +82,15 @@ def write_data(context: Context) -> list[Path]:
 @without_cycles()
 def guess_pronunciations(context: Context) -> list[Path]:
     from orchestrator.units.guesses import match_words, recall_guesses, remember_guesses, write_guesses
+    from orchestrator.units.lm_words import read_lm_text
 
     assert context.plan.spelling
     experiment, spelling = context.experiment, replace(context.plan.spelling, guessed=None)
     train, dev = (set(chain.from_iterable(context.text(name).values())) for name in (TRAIN, DEV))
     # The guesses outlast this step, even if it then stops.
     with Pinned(experiment, GUESSES).reading():
-        words = match_words(spelling, train, dev, context.plan.lm)
+        text = read_lm_text(context.options, spelling, train)
+        words = match_words(spelling, train, dev, context.plan.lm, text and text.counts())
     conditions = (read_facts(experiment) or {})[facts.pronunciations(TRAIN)]
     guesses = recall_guesses(experiment.trained_guesses, conditions)
     guesses |= words.guesser.guess([word for word in words.gaps.guessed if word not in guesses])

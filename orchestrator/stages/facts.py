@@ -97,6 +97,13 @@ def gather_facts(
         facts[LM] = f"a {options.estimated_order}-gram of the training text"
         if first := inputs.carried and inputs.carried.lm:
             facts[LM] += f", joined with {digests.of([first])[first]}"
+    if options.lm_texts:
+        # The counts tell how the text was normalised, and the dev set chooses the weights.
+        texts = sorted(map(digests.of(options.lm_texts).get, options.lm_texts), key=str)
+        mixed = digest_lines([options.estimated_order, *texts, words.of_text, facts[transcripts(DEV)]])
+        facts[LM] += f", mixed with {mixed}"
+    if options.lm_size and LM in facts:
+        facts[LM] += f", pruned to {options.lm_size}"
     guessed = set(words.gaps.guessed)
     if adapted := [
         (word, forms[0]) for word, forms in words.of_model.items() if word in guessed or word != forms[0]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import GRAPH
 from orchestrator.options import Options, names_in
 from orchestrator.recipe.init_model import carried_lm
@@ -40,4 +40,5 @@ def make_graph(context: Context) -> list[Path]:
     plan, text = context.plan, context.text(TRAIN).values()
     assert plan.spelling
     first = carried_lm(context.options, plan.lm)
-    return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph, first)
+    dev = context.text(DEV).values() if context.options.lm_texts else ()
+    return prepare_search(context.options, plan.spelling, plan.lm, text, context.experiment.graph, first, dev)

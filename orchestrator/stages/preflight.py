@@ -12,6 +12,7 @@ from orchestrator.recipe.resolve import Inputs, ResolvedOptions, feature_config_
 from orchestrator.registry import OBJECTIVES
 from orchestrator.train.schedule import check_ramp_fits
 from orchestrator.units.guesses import Words, match_words
+from orchestrator.units.lm_words import read_lm_text
 
 if TYPE_CHECKING:
     from orchestrator.check import Summary
@@ -36,7 +37,7 @@ class Preflight:
             on_listed(self.inputs)
         train = self.inputs.sets[TRAIN]
         self.feature_config = feature_config_for(options, train, opens_audio=opens_audio)
-        self.words = self._match_words()
+        self.words = self._match_words(options)
         self.fit = Fit(options, options.defaults)
         self.sources: Sources | None = None
         if self.problems.errors:
@@ -64,11 +65,15 @@ class Preflight:
             self.fit.options, self.inputs, self.words, self.feature_config, self.problems, scope
         )
 
-    def _match_words(self) -> Words | None:
+    def _match_words(self, options: ResolvedOptions) -> Words | None:
         """A language model that cannot be read does not hide the faults of the lexicon."""
         spelling, vocabularies = self.inputs.spelling, self.inputs.vocabularies
         train, dev = vocabularies[TRAIN], vocabularies.get(DEV, set())
+        counts = None
+        with self.problems.noting():
+            text = spelling and read_lm_text(options, spelling, train)
+            counts = text.counts() if text else None
         for lm in dict.fromkeys([self.inputs.lm, None]):
             with self.problems.noting():
-                return match_words(spelling, train, dev, lm) if spelling else None
+                return match_words(spelling, train, dev, lm, counts) if spelling else None
         return None

@@ -30,7 +30,11 @@ def named_files(options: Options, inputs: Inputs) -> dict[str, list[Path]]:
     """By what a step `reads`. A file that is not there may still matter, by appearing."""
     files: dict[str, list[str | Path | None]] = {
         facts.LEXICON: [inputs.spelling.path if inputs.spelling else None],
-        facts.LM: [inputs.lm, *(inputs.carried.graph.glob("[!.]*") if inputs.carried else ())],
+        facts.LM: [
+            inputs.lm,
+            *options.lm_texts,
+            *(inputs.carried.graph.glob("[!.]*") if inputs.carried else ()),
+        ],
         facts.INIT_MODEL: [options.init_model and network_file(options.init_model)],
     }
     found = {what: [Path(path) for path in paths if path] for what, paths in files.items()}

@@ -23,7 +23,7 @@ _SOURCES = {
     **{facts.pronunciations(name): (*_SPELLING, "train_pronunciations") for name in (TRAIN, DEV)},
     **dict.fromkeys((facts.LEXICON, facts.ALPHABET), _SPELLING),
     facts.given(TRAIN): ("online_ivector_dir",),
-    facts.LM: ("lm", "lm_order"),
+    facts.LM: ("lm", "lm_text", "lm_order", "lm_size"),
     facts.ALIGNMENTS: ("ali", "lang"),
     facts.KALDI_GRAPH: ("graph",),
     facts.INIT_MODEL: ("init_model",),

@@ -93,10 +93,12 @@ class Run:
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
             check_fit(self.experiment.lender, facts, self._digests)
         options = self.options
-        estimates_lm = bool(self.inputs.spelling) and not (self.inputs.lm or options.search == "greedy")
+        is_given = self.inputs.lm and not options.lm_texts
+        estimates_lm = bool(self.inputs.spelling) and not (is_given or options.search == "greedy")
         self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
         named = (
             self.inputs.lm,
+            *options.lm_texts,
             PhoneOptions.of(options).lexicon,
             CharacterOptions.of(options).alphabet,
             options.feature_config,

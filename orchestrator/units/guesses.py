@@ -12,6 +12,7 @@ from orchestrator.corpus.text import is_marker
 from orchestrator.errors import DamagedFileError
 from orchestrator.units import Spelling
 from orchestrator.units.lexicon import Lexicon
+from orchestrator.units.lm_words import with_text
 
 FORMAT_VERSION = 1
 
@@ -104,17 +105,25 @@ class Words:
     lexicon: Lexicon
     """Without the guesses."""
     of_model: dict[str, list[str]]
-    """As `Spelling.words_of` gives them."""
+    """As `Spelling.words_of` gives them, with those of `lm_text`."""
     guesser: Guesser
     gaps: Gaps
+    of_text: Mapping[str, int]
+    """How often `lm_text` has each of its words."""
 
 
-def match_words(spelling: Spelling, train: set[str], dev: set[str], lm: Path | None) -> Words:
-    of_model = spelling.words_of(lm, train)
+def match_words(
+    spelling: Spelling,
+    train: set[str],
+    dev: set[str],
+    lm: Path | None,
+    of_text: Mapping[str, int] | None = None,
+) -> Words:
+    of_model = with_text(spelling.words_of(lm, train), of_text or {})
     lexicon = spelling.lexicon(train | dev | of_model.keys())
     guesser = Guesser(lexicon, any_case=spelling.case is not None)
     gaps = _find_gaps(lexicon, guesser, train, dev, of_model) if spelling.guesses else Gaps()
-    return Words(lexicon, of_model, guesser, gaps)
+    return Words(lexicon, of_model, guesser, gaps, of_text or {})
 
 
 def _find_gaps(lexicon: Lexicon, guesser: Guesser, train: set[str], dev: set[str], lm: Iterable[str]) -> Gaps:

@@ -13,6 +13,7 @@ import pytest
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.decode.ngram import estimate_arpa
+from orchestrator.decode.ngram_model import NgramModel
 from orchestrator.decode.symbols import GRAPH_FILE
 from orchestrator.decode.vocabulary import prepare_search
 from orchestrator.experiment.checkpoints import Checkpoints
@@ -81,7 +82,8 @@ def test_a_bare_graph_gives_back_its_lexicon_and_language_model(tmp_path, object
 
 def test_a_joined_model_is_the_mean_of_two_and_sums_to_one(tmp_path):
     def estimate(words, order, other=()):
-        estimate_arpa(sentences(order, words), words, order, tmp_path / "lm.arpa", other)
+        others = [NgramModel.of(other)] if other else []
+        estimate_arpa(sentences(order, words), words, order, tmp_path / "lm.arpa", others)
         return stored(tmp_path)
 
     old, new = estimate(WORDS[:4], 3), estimate(WORDS[2:], 2)
