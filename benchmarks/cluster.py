@@ -31,11 +31,11 @@ SUBMITTED_ITERATIONS = 3
 # Each is a new process, as each of Kaldi's is.
 ONE_JOB = """import json, sys
 from orchestrator.slots.worker import JobContext
-from orchestrator.runtime import device
+from orchestrator.runtime import device, worker_state
 from orchestrator.runtime.task import read_task
 from orchestrator.train import job
-from orchestrator.runtime import cache as worker
-job.train(worker.WorkerState(device.Device("cpu")), read_task(json.loads(sys.argv[1])), JobContext())"""
+worker = worker_state.WorkerState(device.Device("cpu"))
+job.train(worker, read_task(json.loads(sys.argv[1])), JobContext())"""
 
 
 def warm_iterations(records: list[dict[str, Any]]) -> list[float]:

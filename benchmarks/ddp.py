@@ -22,7 +22,7 @@ from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
-from orchestrator.recipe.resolve import read_config
+from orchestrator.recipe.config_file import read_config
 from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.worker_state import WorkerState
