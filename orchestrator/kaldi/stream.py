@@ -40,6 +40,13 @@ class Reader:
         self.position = match.end()
         return match[1].decode("ascii", errors="replace")
 
+    def peek(self) -> str | None:
+        match = _WORD.match(self._content, self.position)
+        return match[1].decode("ascii", errors="replace") if match else None
+
+    def line(self) -> str:
+        return self.take_until(b"\n").decode("ascii", errors="replace").strip()
+
     def expect(self, expected: str) -> None:
         if (found := self.token()) != expected:
             raise FormatError(f"it has {found[:40]!a} in place of {expected}")
@@ -47,7 +54,7 @@ class Reader:
     def integer(self) -> int:
         if not self.binary:
             return parse_integer(self.token())
-        size, value = _SIZED_INTEGER.unpack(self._take(_SIZED_INTEGER.size))
+        size, value = _SIZED_INTEGER.unpack(self.take(_SIZED_INTEGER.size))
         if size != 4:
             raise FormatError("an integer is garbled")
         return int(value)
@@ -60,18 +67,18 @@ class Reader:
     def real(self) -> float:
         if not self.binary:
             return float(_parse_reals([self.token()])[0])
-        size = self._take(1)[0]
+        size = self.take(1)[0]
         if size not in (4, 8):
             raise FormatError("a number is garbled")
-        return float(np.frombuffer(self._take(size), f"<f{size}")[0])
+        return float(np.frombuffer(self.take(size), f"<f{size}")[0])
 
     def boolean(self) -> bool:
-        return self._take(1) == b"T" if self.binary else self.token() == "T"
+        return self.take(1) == b"T" if self.binary else self.token() == "T"
 
     def integers(self) -> list[int]:
         if not self.binary:
             return [parse_integer(word) for word in self._bracketed_words()]
-        return [int(value) for value in np.frombuffer(self._take(4 * self.count()), "<i4")]
+        return [int(value) for value in np.frombuffer(self.take(4 * self.count()), "<i4")]
 
     def vector(self) -> NDArray[np.float32]:
         return self._binary_array("V", 1) if self.binary else _parse_reals(self._bracketed_words())
@@ -90,7 +97,7 @@ class Reader:
             raise FormatError(f"it has {token[:40]!a} in place of an array")
         shape = [self.count() for _ in range(axes)]
         dtype = _FLOATS[token[0]]
-        values = np.frombuffer(self._take(int(np.prod(shape, dtype=object)) * dtype.itemsize), dtype)
+        values = np.frombuffer(self.take(int(np.prod(shape, dtype=object)) * dtype.itemsize), dtype)
         return values.reshape(shape).astype(np.float32)
 
     def _bracketed(self) -> bytes:
@@ -103,7 +110,13 @@ class Reader:
     def _bracketed_words(self) -> list[str]:
         return self._bracketed()[1:-1].decode("ascii", errors="replace").split()
 
-    def _take(self, size: int) -> bytes:
+    def take_until(self, end: bytes) -> bytes:
+        """Passes over `end`, and leaves it out."""
+        if (found := self._content.find(end, self.position)) < 0:
+            raise FormatError("it ends early")
+        return self.take(found + len(end) - self.position)[: -len(end)]
+
+    def take(self, size: int) -> bytes:
         if self.position + size > len(self._content):
             raise FormatError("it ends early")
         self.position += size
@@ -137,13 +150,15 @@ def reading(path: Path) -> Iterator[Reader]:
 
 
 def encode(*items: Any) -> bytes:
-    """Kaldi's binary form of tokens, integers, reals, lists of integers, vectors and matrices."""
+    """Kaldi's binary form of tokens, booleans, numbers, lists of integers or pairs, vectors and matrices."""
     return b"".join(map(_encode, items))
 
 
 def _encode(item: Any) -> bytes:
     if isinstance(item, str):
         return f"{item} ".encode()
+    if isinstance(item, bool):
+        return b"T" if item else b"F"
     if isinstance(item, int):
         return _SIZED_INTEGER.pack(4, item)
     if isinstance(item, float):
@@ -154,3 +169,19 @@ def _encode(item: Any) -> bytes:
     if values.ndim == 1:
         return encode("FV", len(values)) + values.tobytes()
     return encode_matrix(values).removeprefix(BINARY_MARK)
+
+
+def encode_text(*items: Any) -> bytes:
+    """The text form of the same."""
+    return "".join(f"{_text(item)} " for item in items).encode() + b"\n"
+
+
+def _text(item: Any) -> str:
+    if isinstance(item, bool):
+        return "T" if item else "F"
+    if isinstance(item, list):
+        return " ".join(["[", *(",".join(map(str, np.ravel(each))) for each in item), "]"])
+    if isinstance(item, np.ndarray):
+        rows = (" ".join(f"{value:.9g}" for value in row) for row in np.atleast_2d(item).tolist())
+        return "[ " + "\n".join(rows) + " ]\n"
+    return str(item)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import InputError
-from orchestrator.kaldi.stream import FormatError, Reader, encode, parse_integer, reading
+from orchestrator.kaldi.stream import FormatError, Reader, encode, encode_text, parse_integer, reading
 
 _NO_PDF = -1
 _MOST_PHONES = 1_000_000
@@ -93,22 +93,39 @@ class TransitionModel:
         estimates = np.where(visits >= _FEWEST_VISITS, np.log(probabilities), self.log_probabilities)
         return replace(self, log_probabilities=estimates.astype(np.float32))
 
-    def encode(self) -> bytes:
+    def encode(self, *, binary: bool = True) -> bytes:
         plain = all(state.forward_class == state.self_loop_class for hmm in self.hmms for state in hmm)
+        items: list[object] = ["<TransitionModel>", "<Topology>"]
+        items += self._binary_topology(plain) if binary else self._text_topology(plain)
+        name = "Triples" if plain else "Tuples"
+        items += ["</Topology>", f"<{name}>", len(self.states)]
+        items += [value for state in self.states for value in state[: 3 if plain else 4]]
+        items += [f"</{name}>", "<LogProbs>", self.log_probabilities, "</LogProbs>", "</TransitionModel>"]
+        return (encode if binary else encode_text)(*items)
+
+    def _binary_topology(self, plain: bool) -> list[object]:
         phones = sorted(self.hmm_of_phone)
-        lookup = [self.hmm_of_phone.get(phone, -1) for phone in range(phones[-1] + 1)]
-        items: list[object] = ["<TransitionModel>", "<Topology>", phones, lookup]
+        items: list[object] = [phones, [self.hmm_of_phone.get(phone, -1) for phone in range(phones[-1] + 1)]]
         items += [len(self.hmms)] if plain else [-1, len(self.hmms)]
         for hmm in self.hmms:
             items.append(len(hmm))
             for state in hmm:
                 items += [*state[: 1 if plain else 2], len(state.arcs)]
                 items += [value for arc in state.arcs for value in arc]
-        name = "Triples" if plain else "Tuples"
-        items += ["</Topology>", f"<{name}>", len(self.states)]
-        items += [value for state in self.states for value in state[: 3 if plain else 4]]
-        items += [f"</{name}>", "<LogProbs>", self.log_probabilities, "</LogProbs>", "</TransitionModel>"]
-        return encode(*items)
+        return items
+
+    def _text_topology(self, plain: bool) -> list[object]:
+        items: list[object] = []
+        for number, hmm in enumerate(self.hmms):
+            phones = sorted(phone for phone, own in self.hmm_of_phone.items() if own == number)
+            items += ["<TopologyEntry>", "<ForPhones>", *phones, "</ForPhones>"]
+            for place, (forward, self_loop, arcs) in enumerate(hmm):
+                both = ["<ForwardPdfClass>", forward, "<SelfLoopPdfClass>", self_loop]
+                items += ["<State>", place]
+                items += [] if forward == _NO_PDF else ["<PdfClass>", forward] if plain else both
+                items += [*(item for arc in arcs for item in ("<Transition>", *arc)), "</State>"]
+            items.append("</TopologyEntry>")
+        return items
 
 
 def read_transition_model(path: Path) -> TransitionModel:
