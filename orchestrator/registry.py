@@ -74,7 +74,12 @@ def _entry_points() -> EntryPoints:
 
 OBJECTIVES: "Registry[Objective]" = Registry(
     "objective",
-    {"ctc": "objectives.ctc:Ctc", "ce": "objectives.nnet2:Nnet2", "lfmmi": "objectives.lfmmi:Lfmmi"},
+    {
+        "ctc": "objectives.ctc:Ctc",
+        "ce": "objectives.nnet2:Nnet2",
+        "lfmmi": "objectives.lfmmi:Lfmmi",
+        "nnet3": "objectives.nnet3:Nnet3Chain",
+    },
 )
 NETWORKS: "Registry[NetworkSpec]" = Registry(
     "model",
@@ -83,6 +88,7 @@ NETWORKS: "Registry[NetworkSpec]" = Registry(
         "tdnnf": "networks:TdnnfSpec",
         "deepspeech": "networks:DeepSpeechSpec",
         "pnorm": "objectives.nnet2:PnormSpec",
+        "nnet3": "objectives.nnet3:Nnet3Spec",
         USER_MODULE: "networks.user:UserSpec",
     },
 )
@@ -93,6 +99,7 @@ OPTIMIZERS: "Registry[OptimizerSpec]" = Registry(
         "adam": "optimizers:AdamSpec",
         "natural": "optimizers:NaturalSgdSpec",
         "sgd": "optimizers:SgdSpec",
+        "nnet3": "objectives.nnet3:Nnet3SgdSpec",
     },
 )
 UNITS: "Registry[Units]" = Registry(

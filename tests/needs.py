@@ -11,10 +11,10 @@ def require(present, reason):
         (pytest.fail if os.environ.get("KORCH_TEST_REQUIRE_ALL") else pytest.skip)(reason)
 
 
-def data_folder():
+def data_folder(having="kaldi-an4"):
     """The folder with real speech (`corpora/`) and real Kaldi output (`kaldi-an4/`), or None."""
     path = Path(os.environ.get("KORCH_TEST_DATA", Path(__file__).parents[2] / "shared")).resolve()
-    return path if (path / "kaldi-an4").is_dir() else None
+    return path if (path / having).is_dir() else None
 
 
 def kaldi_path():

@@ -1,12 +1,17 @@
 """Options on the command line, in Kaldi's spelling or in Snakemake's."""
 
 import argparse
+import os
+import re
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from orchestrator.errors import KorchError
+from orchestrator.recipe.template import template_root
 
 
 def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -76,6 +81,20 @@ class Machine:
                 raise KorchError(f"--resources {resources} is not valid: it should be gpu=N.")
             flags["gpus"] = resources.removeprefix("gpu=")
         return Machine(number("cores", 1), number("gpus", 0), flags.pop("profile", None))
+
+    def check_cmd(self, command: str) -> None:
+        """Kaldi's `--cmd`, which may mean that this machine is not the one to train on."""
+        if not re.match(r"\s*(\S*/)?(run\.pl|korch run)(\s|$)", command) and not self.profile:
+            raise KorchError(
+                f"--cmd {command!r} is not supported: korch reaches a queue through a Snakemake profile. "
+                "Add --profile DIR, or give --cmd run.pl to train on this machine."
+            )
+
+    def become_snakemake(self, values: Mapping[str, object]) -> NoReturn:
+        """Snakemake takes this process's place, so that signals reach it."""
+        pairs = [f"{name}={value}" for name, value in values.items()]
+        command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(template_root() / "Snakefile")]
+        os.execv(sys.executable, [*command, *self.snakemake_arguments(), "--config", *pairs])
 
     def snakemake_arguments(self) -> list[str]:
         arguments = ["--profile", self.profile] if self.profile else []

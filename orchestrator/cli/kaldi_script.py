@@ -153,12 +153,7 @@ class _Translator:
             self._flags = inner | self._flags
 
     def _read_hardware(self) -> None:
-        command = self._flags.pop("cmd", "run.pl")
-        if not re.match(r"\s*(\S*/)?(run\.pl|korch run)(\s|$)", command) and not self._call.machine.profile:
-            raise KorchError(
-                f"--cmd {command!r} is not supported: korch reaches a queue through a Snakemake profile. "
-                "Add --profile DIR, or give --cmd run.pl to train on this machine."
-            )
+        self._call.machine.check_cmd(self._flags.pop("cmd", "run.pl"))
         if "cmd" in self._call.typed:
             self._note("--cmd has no effect: korch starts the jobs, and gives each a GPU or a core.")
         if (threads := self._count("num_threads", 1)) > 1:

@@ -12,6 +12,7 @@ COMMANDS = {
     "init": "make a working directory with the Snakefile, conf/ and recipes/",
     "check": "read a corpus, count it, and report its problems",
     "plan": "show the schedule, disk, memory and time of a run, with advice",
+    "chain": "take the place of Kaldi's steps/nnet3/chain/train.py",
     "nnet2": "take the place of Kaldi's train_multisplice_accel2.sh",
     "status": "show how far a run is, where its time goes, and what to change",
     "run": "run a command as Kaldi's run.pl does, giving each job its own GPU",

@@ -1,7 +1,5 @@
 """`korch nnet2`: Kaldi's train_multisplice_accel2.sh, as a way into the workflow."""
 
-import os
-import sys
 from typing import NoReturn
 
 from orchestrator.base.console import say, warn
@@ -30,7 +28,6 @@ def main(arguments: list[str]) -> int:
 def _become_snakemake(arguments: list[str]) -> NoReturn:
     from orchestrator.cli.forecast import Forecast
     from orchestrator.cli.kaldi_script import read_script_call
-    from orchestrator.recipe.template import template_root
 
     call = read_script_call(arguments)
     for note in call.notes:
@@ -44,8 +41,4 @@ def _become_snakemake(arguments: list[str]) -> NoReturn:
                 + (f" The line to type:\n  {call.command(advice.changes)}" if advice.changes else "")
             )
 
-    # Snakemake takes this process's place, so that signals reach it.
-    pairs = [f"{name}={value}" for name, value in call.values.items()]
-    snakefile = template_root() / "Snakefile"
-    command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(snakefile)]
-    os.execv(sys.executable, [*command, *call.machine.snakemake_arguments(), "--config", *pairs])
+    call.machine.become_snakemake(call.values)

@@ -181,7 +181,7 @@ class BackgroundEvaluator:
             self._record(outcome.result)
         say(self.latest())
         interval = self._options.preserve_model_interval
-        self._checkpoints.clean_up(self._iteration, interval, {*self._plan.late, *self._needed()})
+        self._checkpoints.clean_up(self._iteration, interval, self._plan.spared | self._needed())
 
     def _charge(self, worker: SpareWorker, measuring: Mapping[str, float]) -> None:
         """All else that it has used since the last charge is overhead: its start, or work that was lost."""

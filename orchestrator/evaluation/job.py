@@ -29,7 +29,8 @@ _NARROW_MAX_ACTIVE = 1000
 def evaluate(worker: WorkerState, task: EvaluateTask, context: JobContext) -> dict[str, Any]:
     start, options = time.time(), task.options
     grant, sample = task.grant, dict(task.sample)
-    sample["of"] = OBJECTIVES[options.objective].criterion.dev_size(task)
+    criterion = OBJECTIVES[options.objective].criterion
+    sample["of"] = criterion.dev_size(task)
     most = min(sample["of"], options.wer_utterances)
     found: dict[str, Any] = {"wer": None, "errors": None}
 
@@ -37,9 +38,10 @@ def evaluate(worker: WorkerState, task: EvaluateTask, context: JobContext) -> di
         return float(validate(worker, task, context, utterances)["objective"])
 
     began = time.process_time()
-    if OBJECTIVE not in sample:
-        sample[OBJECTIVE] = _within(_affordable(objective_of, grant[OBJECTIVE], most), most)
-    objective = objective_of(sample[OBJECTIVE])
+    if (objective := criterion.evaluate(worker, task, context)) is None:
+        if OBJECTIVE not in sample:
+            sample[OBJECTIVE] = _within(_affordable(objective_of, grant[OBJECTIVE], most), most)
+        objective = objective_of(sample[OBJECTIVE])
     seconds = {OBJECTIVE: time.process_time() - began}
 
     if WER in grant:

@@ -11,7 +11,9 @@ _LOG = re.compile(
     r"(?:check|nnet_init|evaluator|combine|compute_prob_valid\.final"
     r"|(?:train\.[0-9]+|evaluate|merge|combine|forward\..+)\.[0-9]+)\.log|evaluator\.jsonl"
 )
-_LOG_OF_TRAINING = re.compile(r"(?:train\.[0-9]+|evaluate)\.[0-9]+\.log")
+_LOG_OF_TRAINING = re.compile(
+    r"(?:train\.[0-9]+|evaluate|progress|compute_prob_(?:train|valid))\.[0-9]+\.log"
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Experiment:
         fixed = self.data(TRAIN).parent, self.root / "features", self.root / "egs", self.models, self.graph
         return [*fixed, *map(self.decoding, self.decoded_sets())]
 
-    def occupied(self) -> list[Path]:
+    def occupied(self, has_corpus: bool = True) -> list[Path]:
         """What is already there, of the files and folders that a run writes or removes."""
         files = (
             self.config,
@@ -70,7 +72,8 @@ class Experiment:
             self.report,
             self.environment,
         )
-        return [path for path in (*self.folders(), *files, *self.own_logs()) if path.exists()]
+        folders = self.folders() if has_corpus else [self.models]
+        return [path for path in (*folders, *files, *self.own_logs()) if path.exists()]
 
     def place_of(self, path: Path, other: "Experiment") -> Path:
         """Where a file of another experiment would be in this one."""

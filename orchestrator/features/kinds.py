@@ -57,7 +57,7 @@ def kind_of_model(description: Mapping[str, Any], tensors: Mapping[str, Array]) 
     if "input_scale" in tensors:
         return kind_of(1 / tensors["input_scale"])
     # Without a bias, the LDA is a stand-in.
-    if description.get("norm_vars") or not tensors["lda.bias"].any():
+    if description.get("norm_vars") or "lda.bias" not in tensors or not tensors["lda.bias"].any():
         return None
     dim, frames = description["feature_dim"] - description["ivector_dim"], len(description["splice"])
     weights = tensors["lda.weight"][:, : frames * dim].reshape(-1, dim)

@@ -19,9 +19,10 @@ def export_model(
     mfcc_config: AnyPath | None = None,
     fbank_config: AnyPath | None = None,
     trust_code: bool = False,
+    graph: AnyPath | None = None,
 ) -> None:
     """`directory` must be new or empty, and is filled whole or not at all. See `Transcriber` for the rest."""
-    model = find_model(Path(experiment), best, mfcc_config, fbank_config)
+    model = find_model(Path(experiment), best, mfcc_config, fbank_config, graph)
     if onnx:
         model.require_trust(trust_code)
     target = Path(directory).resolve()

@@ -4,6 +4,7 @@ import os
 import shutil
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from orchestrator.base.console import warn
@@ -16,6 +17,7 @@ from orchestrator.experiment.model_file import read_model, weights_of, write_mod
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
 from orchestrator.features.kinds import kind_of_model, mismatch
+from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.recipe.init_model import EXPORTED_NETWORK
 
@@ -34,6 +36,8 @@ class Model:
     weights: Weights
     features: FeatureConfig | None
     """Not known of a model that was trained on ready-made features."""
+    scratch: TemporaryDirectory[str] | None = None
+    """Where a model of Kaldi's has been converted to. It goes with this object."""
 
     def code(self) -> str | None:
         """The user's class that running it would import, if any."""
@@ -64,8 +68,18 @@ class Model:
         write_record(directory / _MANIFEST, FORMAT_VERSION, fields)
 
 
-def find_model(path: Path, best: bool, mfcc_config: AnyPath | None, fbank_config: AnyPath | None) -> Model:
-    if (path / _MANIFEST).is_file():
+def find_model(
+    path: Path,
+    best: bool,
+    mfcc_config: AnyPath | None,
+    fbank_config: AnyPath | None,
+    graph: AnyPath | None = None,
+) -> Model:
+    if is_chain_dir(path):
+        model = _from_chain_dir(path, best, Path(graph) if graph else None)
+    elif graph:
+        raise KorchError(f"--graph is for a finished chain model, and {path} is none. Leave it out.")
+    elif (path / _MANIFEST).is_file():
         if best:
             raise KorchError(
                 f"{path} is an export, which has one model. Export the best one of the experiment."
@@ -102,6 +116,16 @@ def _from_experiment(experiment: Experiment, best: bool) -> Model:
     features = _feature_config(read_model(experiment.final).fields.get("features"))
     network = experiment.best if best else experiment.final
     return Model(network, experiment.graph, *read_choice(experiment.choice), features)
+
+
+def _from_chain_dir(path: Path, best: bool, graph: Path | None) -> Model:
+    """With the search of Kaldi's chain recipes, whose acoustic scale is 1."""
+    if best:
+        raise KorchError(f"{path} is a chain directory, of which korch runs final.mdl. Leave --best out.")
+    scratch = TemporaryDirectory(prefix="korch-")
+    network, folder = Path(scratch.name, EXPORTED_NETWORK), Path(scratch.name, _GRAPH)
+    convert_chain_dir(path, graph, network, folder)
+    return Model(network, folder, Search("hmm", 15.0, 7000), Weights(1.0, 0.0), None, scratch)
 
 
 def _from_export(directory: Path) -> Model:

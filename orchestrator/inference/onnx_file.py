@@ -21,8 +21,8 @@ from orchestrator.slots.worker import JobContext
 
 FORMAT_VERSION = 1
 
-_CHUNK_FRAMES = 64
-_TRACED_FRAMES, _CHECKED_FRAMES = 200, (1, 331)
+_CHUNK_OUTPUTS = 64
+_TRACED_FRAMES, _CHECKED_FRAMES = 200, (1, 431)
 _TOLERANCE = 1e-3
 
 
@@ -36,11 +36,9 @@ class _OneUtterance(nn.Module):
         outputs = (frames + network.subsampling - 1) // network.subsampling
         if any(network.margins):
             # Such a network works out its splicing in Python for each length, so it gets equal chunks.
-            before, after = network.margins
-            starts = torch.arange((frames + _CHUNK_FRAMES - 1) // _CHUNK_FRAMES) * _CHUNK_FRAMES
-            batch = features[
-                (starts[:, None] + torch.arange(-before, _CHUNK_FRAMES + after)).clamp(0, frames - 1)
-            ]
+            (before, after), width = network.margins, _CHUNK_OUTPUTS * network.subsampling
+            starts = torch.arange((frames + width - 1) // width) * width
+            batch = features[(starts[:, None] + torch.arange(-before, width + after)).clamp(0, frames - 1)]
         else:
             batch = features[None]
         scores = network.scores(network(batch, torch.full((1,), outputs)))

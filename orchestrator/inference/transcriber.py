@@ -51,14 +51,16 @@ class Transcriber:
         mfcc_config: AnyPath | None = None,
         fbank_config: AnyPath | None = None,
         trust_code: bool = False,
+        graph: AnyPath | None = None,
     ) -> None:
         """`model` is an experiment or an export. `best` takes an experiment's best checkpoint by dev WER.
 
         A model that was trained on ready-made features needs the Kaldi config that made them, to read audio.
         One of a user's own module needs `trust_code`, since that module is imported.
+        A chain directory needs Kaldi's `graph` directory, unless it has one of that name.
         """
         self._name = Path(model)
-        self._model = find_model(self._name, best, mfcc_config, fbank_config)
+        self._model = find_model(self._name, best, mfcc_config, fbank_config, graph)
         self._model.require_trust(trust_code)
         self._searcher = self._model.search.open(self._model.graph)
         with cpu_worker() as worker:

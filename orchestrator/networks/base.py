@@ -21,12 +21,12 @@ class Dropout:
     """
 
     def __init__(self, proportion: float, noise: Noise) -> None:
-        self._proportion, self._noise = proportion, noise
+        self._proportion, self.noise = proportion, noise
         self._factors: list[Tensor] = []
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if not self._factors:
-            draws = self._noise.uniform(_LAYERS_IN_A_DRAW * hidden.shape[2])[:, None]
+            draws = self.noise.uniform(_LAYERS_IN_A_DRAW * hidden.shape[2])[:, None]
             factors = draws.mul_(4 * self._proportion).add_(1 - 2 * self._proportion)
             self._factors = list(factors.to(hidden.dtype).chunk(_LAYERS_IN_A_DRAW, 2))
         return hidden * self._factors.pop()
@@ -49,6 +49,10 @@ class Network(nn.Module):
     """Frames before and after those of the outputs that `features` must bring."""
     capturable = True
     """Whether a training pass can be replayed, which runs none of its Python."""
+    takes_padding = True
+    """Whether padding leaves a training pass as it is. With batch-norm it does not."""
+    draws_noise = False
+    """Whether it needs `dropout.noise`, whatever the option `dropout` says."""
     runs_in_16_bits = False
     """Whether it trains as well with every weight cast as under autocast."""
 

@@ -11,6 +11,7 @@ from orchestrator.options import Options, Part, Section
 from orchestrator.options.core import SpeechOptions, StepOptions
 
 if TYPE_CHECKING:
+    from orchestrator.base.tensors import Array
     from orchestrator.decode.graph import Topology
     from orchestrator.egs.index import Speller
     from orchestrator.experiment.digests import Digests
@@ -61,6 +62,8 @@ class Objective(Part):
     """The `Criterion`, which is the worker's side, as `module:Class`."""
     has_kernel = False
     """Whether that has one, so that a GPU without it is slower than it should be."""
+    guests: Collection[tuple[str, str]] = ()
+    """The parts of other families that go with it too, each as an option and its value."""
     has_corpus = True
     """Whether it reads the sets that `train`, `dev` and `test` name. If not, they are empty."""
     has_words = True
@@ -156,6 +159,11 @@ class Objective(Part):
         from orchestrator.train.plan import plan_utterances
 
         return plan_utterances(options, amounts)
+
+    def log_progress(
+        self, experiment: Experiment, iteration: int, tensors: "Mapping[str, Array]", description: Description
+    ) -> None:
+        """Of a new checkpoint, while the next iteration runs. The one before is still on the disk."""
 
     def combine(
         self, experiment: Experiment, options: Options, late: range, pool: "Pool", features: Description

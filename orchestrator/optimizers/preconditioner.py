@@ -1,10 +1,11 @@
 """Online natural gradient: Povey, Zhang and Khudanpur, arXiv 1410.7455, appendix C.
 
-`Preconditioner.apply` and `finish_minibatch` are the device's part of a step, and `reestimate` is the host's.
+The device's part of a step is either `apply` and `finish_minibatch`, which precondition the rows themselves,
+or `observe` and `precondition`, for a product of the rows. `reestimate` is the host's part.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,15 @@ class Part(NamedTuple):
     scatter: Tensor | None
 
 
+class Rows(NamedTuple):
+    """What `precondition` needs of one part of a minibatch."""
+
+    number: int
+    energies: Tensor
+    """Of the rows, and that which preconditioning takes from them."""
+    scatter: Tensor
+
+
 class Preconditioner:
     """Multiplies rows by the inverse of a running, smoothed estimate of their covariance.
 
@@ -48,6 +58,7 @@ class Preconditioner:
         # For the host: the image's Gram matrix, and the minibatch's energy and rows.
         self._report = torch.zeros(rank * rank + 2, dtype=torch.float64, device=device)
         self._nothing = torch.zeros(1, dtype=dtype, device=device)
+        self._restoring = torch.ones((), device=device)
         self.reset()
 
     def reset(self) -> None:
@@ -59,21 +70,58 @@ class Preconditioner:
         result, along, scatter = rows, self._nothing, None
         if self.rank:
             if not self._started:
-                self._start(rows)
+                energy = torch.linalg.vector_norm(rows, dtype=torch.float32).square()
+                self._start(
+                    len(rows), energy, lambda: _scatter(rows @ self._factors[0].T, rows), _FIRST_PASSES
+                )
             along = rows @ self._factors[0].T
             result = torch.addmm(rows, along, self._factors[1], alpha=-1)
             scatter = _scatter(along, rows) if learns else None
         return result, Part(torch.linalg.vector_norm(result, dim=1), along, scatter)
 
-    def _start(self, rows: Tensor) -> None:
+    def observe(self, pieces: Sequence[Tensor], ones: bool = False) -> Rows:
+        """Rows to learn from: the `pieces` side by side, and perhaps a column of ones. None is copied."""
+        count, first = len(pieces[0]), pieces[0]
+        energy = torch.stack(list(map(_energy, pieces))).sum() + count * ones
+
+        def project() -> tuple[Tensor, Tensor]:
+            widths = [*(piece.shape[1] for piece in pieces), int(ones)]
+            *factors, last = self._factors[0].to(first.dtype).T.split(widths)
+            along = torch.addmm(last, first, factors[0]) if ones else first @ factors[0]
+            for piece, factor in zip(pieces[1:], factors[1:], strict=True):
+                along.addmm_(piece, factor)
+            constant = [along.sum(0, dtype=torch.float32)[:, None]] if ones else []
+            return along, torch.cat([_scatter(along, piece).float() for piece in pieces] + constant, 1)
+
+        if not self._started:
+            self._start(count, energy, lambda: project()[1], _FIRST_PASSES if count > self.rank else 1)
+        along, scatter = project()
+        return Rows(count, torch.stack([energy, _energy(along)]), scatter)
+
+    def precondition(self, product: Tensor, parts: Sequence[Rows]) -> Tensor:
+        """Some matrix times a minibatch's rows, as if those had been preconditioned.
+
+        Without `parts`, the factor that restores the rows' norm is that of the last minibatch that had some.
+        """
+        if parts:
+            before, lost = torch.stack([part.energies for part in parts]).sum(0)
+            scatter = torch.stack([part.scatter for part in parts]).sum(0)
+            self._iterate(sum(part.number for part in parts), before, scatter)
+            # No direction is damped to less than this, whatever rounding makes of the difference.
+            least = before * (self._alpha / (self._dim + self._alpha)) ** 2 + 1e-30
+            restoring = (before / torch.maximum(before - lost, least)).sqrt()
+            self._restoring.copy_(restoring.where(restoring > 0, 1).nan_to_num(1, 1))
+        result = torch.addmm(product, product @ self._factors[0].T, self._factors[1], alpha=-1)
+        return result.mul_(self._restoring)
+
+    def _start(self, count: int, energy: Tensor, scatter: Callable[[], Tensor], passes: int) -> None:
         # Any orthonormal rows do, if no mix of them is constant: a softmax's derivative has no such part.
-        rank, columns = self.rank, torch.arange(self._dim, device=rows.device)
+        rank, columns = self.rank, torch.arange(self._dim, device=energy.device)
         basis = (columns % rank == columns[:rank, None]) * torch.where(columns < rank, 1.1, 1.0)
         torch.div(basis, basis.norm(dim=1, keepdim=True), out=self._basis)
         self._adopt(np.full(rank, _SMALLEST_VARIANCE), _SMALLEST_VARIANCE)
-        energy = torch.linalg.vector_norm(rows, dtype=torch.float32).square()
-        for _ in range(_FIRST_PASSES):
-            self._iterate(len(rows), energy, _scatter(rows @ self._factors[0].T, rows))
+        for _ in range(passes):
+            self._iterate(count, energy, scatter())
             reestimate([self])
         self._started = True
 
@@ -137,6 +185,12 @@ def reestimate(preconditioners: Sequence[Preconditioner]) -> None:
     for each, report in zip(learners, reports.split([len(each._report) for each in learners]), strict=True):
         if report.isfinite().all():
             each._solve(report)
+
+
+def _energy(rows: Tensor) -> Tensor:
+    # On a CPU, only a norm along the rows is vectorised for 16 bits.
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.float().square().sum()
 
 
 def _scatter(along: Tensor, rows: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class Options(StepOptions, SpeechOptions):
     objective: Annotated[str, one_of(OBJECTIVES)] = option(
         OBJECTIVES.default,
         "network",
-        "What training maximises. `ce` is Kaldi's nnet2 training, and `lfmmi` its chain.",
+        "What training maximises. `lfmmi` is chain training from a flat start. `ce` and `nnet3` are Kaldi's.",
     )
     model: str = option(
         NETWORKS.default, "network", "The [network](models.md): a name, or `package.module:Class`."
@@ -162,7 +162,7 @@ class Options(StepOptions, SpeechOptions):
         OPTIMIZERS.default, "network", "The optimiser inside a job. `natural` is SGD with natural gradient."
     )
 
-    num_epochs: int = option(
+    num_epochs: Annotated[int | float, BeforeValidator(_not_true)] = option(
         10, "train", "Passes over the training data, at all its speeds. 0 takes `init_model` as it is.", ge=0
     )
     num_jobs_initial: int = option(2, "train", "Jobs in the first iteration.", ge=1)

@@ -76,13 +76,13 @@ class Part:
 
 def parts_for(objective: str, **chosen: object) -> Iterator[tuple[str, str, Part]]:
     """The option, name and part of all that go with an objective. Of a kind that is `chosen`, only that."""
-    family, chosen = OBJECTIVES[objective].family, {**chosen, OBJECTIVES.option: objective}
+    own, chosen = OBJECTIVES[objective], {**chosen, OBJECTIVES.option: objective}
     for registry in REGISTRIES:
         choice = chosen.get(registry.option)
         names = [str(choice)] if choice in registry else registry
-        yield from (
-            (registry.option, name, registry[name]) for name in names if registry[name].family == family
-        )
+        for name in names:
+            if registry[name].family == own.family or (registry.option, name) in own.guests:
+                yield registry.option, name, registry[name]
 
 
 @cache

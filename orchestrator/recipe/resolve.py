@@ -81,7 +81,8 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
 
     `files` says which of `given` come from a config file.
     """
-    is_unnamed = not (given.get("recipe") or given.get("train"))
+    needs_corpus = given.get("objective") not in OBJECTIVES or OBJECTIVES[given["objective"]].has_corpus
+    is_unnamed = needs_corpus and not (given.get("recipe") or given.get("train"))
     recipe = DEFAULT_RECIPE if is_unnamed else given.get("recipe") or None
     own: Mapping[str, Any] = {}
     files = dict(files or {})

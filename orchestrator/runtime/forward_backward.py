@@ -15,13 +15,13 @@ from torch.nn import functional
 from orchestrator.base.tensors import Array
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.packing import FINAL, INITIAL, LEAK, LOOP, Graph, pack_denominator
-from orchestrator.runtime.unit_graph import PDFS_PER_UNIT, UnitGraph
 
 # Finite, so that the difference of two is a number.
 _IMPOSSIBLE = -1e30
 # A term this far below a sum's largest adds nothing to it, and would take exp's slow path.
 _NEGLIGIBLE = -50.0
 _FRAMES_BETWEEN_SHIFTS = 8
+_PDFS_PER_STATE = 2
 
 
 class _SparseMatrix(NamedTuple):
@@ -64,39 +64,37 @@ class PackedDenominator(NamedTuple):
 class Denominator:
     """One graph for all utterances. It sums probabilities, scaled to 1 in each frame.
 
-    After each frame, a path may leak to any state, with the weight that `leak` has for it. That keeps every
-    state's probability within the range of a float, however long the utterance.
+    After each frame, a path may leak to any state, with the weight that the graph has for it. That keeps
+    every state's probability within the range of a float, however long the utterance.
     """
 
-    def __init__(
-        self, graph: UnitGraph, leak: Array, num_pdfs: int, device: Device, dtype: type = np.float32
-    ) -> None:
-        states, pdfs = len(graph.units), _pdfs(graph).ravel()
-        weights: Array = np.exp(graph.weights).astype(dtype)
-        self._into = _SparseMatrix.of(graph.targets, graph.sources, weights, states, device)
-        self._out_of = _SparseMatrix.of(graph.sources, graph.targets, weights, states, device)
+    def __init__(self, graph: Graph, num_pdfs: int, device: Device, dtype: type = np.float32) -> None:
+        states, pdfs, (targets, sources) = graph.pdfs.shape[1], graph.pdfs.ravel(), graph.arcs
+        weights: Array = graph.arc_weights.astype(dtype)
+        self._into = _SparseMatrix.of(targets, sources, weights, states, device)
+        self._out_of = _SparseMatrix.of(sources, targets, weights, states, device)
         self._by_pdf = _SparseMatrix.of(
             pdfs, np.arange(len(pdfs)), np.ones_like(pdfs, dtype), num_pdfs, device
         )
         self._pdfs = device.put(device.stage(pdfs))
-        vectors: Array = np.stack([np.exp(graph.initial), np.exp(graph.final), leak]).astype(dtype)
-        self._initial, self._final, self._leak = device.put(device.stage(vectors))[..., None]
-        self.packed = PackedDenominator.of(Graph.of_units(graph, leak), device)
+        vectors = device.put(device.stage(graph.state_weights.astype(dtype)))
+        self._initial, self._final, self._loop, self._leak = vectors[..., None]
+        self.num_pdfs = num_pdfs
+        self.packed = PackedDenominator.of(graph, device)
 
     def sum_paths(self, scores: Tensor, lengths: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """`counts` are the `lengths`, on the host."""
         likelihoods = scores.permute(1, 2, 0).contiguous().exp()  # [frame, pdf, utterance]
         frames, _, utterances = likelihoods.shape
         # The paths that enter each state in a frame, and those that stay in it.
-        terms = scores.new_empty(frames, PDFS_PER_UNIT, len(self._leak), utterances)
+        terms = scores.new_empty(frames, _PDFS_PER_STATE, len(self._leak), utterances)
         flat, entered, stayed = terms.flatten(1, 2).unbind(), terms[:, 0].unbind(), terms[:, 1].unbind()
         totals = scores.new_empty(frames, utterances)
-        entering, alpha = self._initial, torch.zeros_like(self._initial)
+        alpha = self._initial
         for time, (likelihood, total) in enumerate(zip(likelihoods, totals, strict=True)):
             torch.index_select(likelihood, 0, self._pdfs, out=flat[time])
-            alpha = entered[time].mul_(entering) + stayed[time].mul_(alpha)
+            alpha = entered[time].mul_(self._into.times(alpha)) + stayed[time].mul_(alpha * self._loop)
             alpha = torch.addcdiv(self._leak, alpha, torch.sum(alpha, 0, out=total))
-            entering = self._into.times(alpha)
 
         last = terms.gather(0, (lengths - 1).expand(1, *terms.shape[1:]))[0].sum(0)
         ending = ((last / last.sum(0) + self._leak) * self._final).sum(0)
@@ -106,7 +104,7 @@ class Denominator:
         ends, last_frames = (remaining == 0) / ending, {count - 1 for count in counts}
         likelihoods /= totals[:, None]
         beta, leak, both = torch.zeros_like(alpha), self._leak.T, torch.empty_like(flat[0])
-        entering, staying = both.chunk(PDFS_PER_UNIT)
+        entering, staying = both.chunk(_PDFS_PER_STATE)
         posteriors = []
         for time in reversed(range(frames)):
             if time in last_frames:
@@ -116,7 +114,7 @@ class Denominator:
             stayed[time].mul_(beta)
             posteriors.append(self._by_pdf.times(flat[time]))
             torch.index_select(likelihoods[time], 0, self._pdfs, out=both)
-            beta = self._out_of.times(entering.mul_(beta)).addcmul_(staying, beta)
+            beta = self._out_of.times(entering.mul_(beta)).addcmul_(staying.mul_(self._loop), beta)
         return log_sums, (torch.stack(posteriors[::-1]) / totals[:, None]).permute(2, 0, 1)
 
 
@@ -153,7 +151,7 @@ class Numerators(NamedTuple):
         mirrored = torch.where(spoken, lengths - 1 - times, times), rows
         pdfs = self.pdfs.flatten(1).long().expand(frames, -1, -1)
         # [frame, utterance, entering or looping, state]
-        emitted = scores.transpose(0, 1).gather(2, pdfs).unflatten(2, (PDFS_PER_UNIT, -1))
+        emitted = scores.transpose(0, 1).gather(2, pdfs).unflatten(2, (_PDFS_PER_STATE, -1))
         state_weights = _log(self.state_weights)
         emitted[:, :, 1] += state_weights[:, LOOP]
         alphas, betas, shifts = self._recurse(
@@ -199,8 +197,3 @@ def _relative_exp(logarithms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """In place: their exponentials as shares of the largest, and that one."""
     largest = logarithms.amax(dim, keepdim=True)
     return logarithms.sub_(largest).clamp_(min=_NEGLIGIBLE).exp_(), largest
-
-
-def _pdfs(graph: UnitGraph) -> Array:
-    """[first or later frame, state]"""
-    return np.asarray(PDFS_PER_UNIT * graph.units + np.arange(PDFS_PER_UNIT)[:, None])

@@ -34,8 +34,9 @@ class Bucket:
 class Buckets:
     """A minibatch's tensors have the utterance first, and one of them is `features`."""
 
-    def __init__(self, *, pad: bool) -> None:
-        self._pad = pad
+    def __init__(self, *, pad: bool, pad_features: bool = True) -> None:
+        """Without `pad_features`, no utterance or frame is added, and only the other tensors get wider."""
+        self._pad, self._pad_features = pad, pad and pad_features
         self._buckets: list[Bucket] = []
         self._memory: dict[str, Tensor] = {}
         self._largest: dict[str, list[int]] = {}
@@ -59,7 +60,9 @@ class Buckets:
         return bucket
 
     def _serves(self, bucket: Bucket, tensors: Mapping[str, Tensor]) -> bool:
-        most = tensors["features"].numel() * (_MOST_PADDING if self._pad else 1)
+        if not self._pad_features and bucket.tensors["features"].shape != tensors["features"].shape:
+            return False
+        most = tensors["features"].numel() * _MOST_PADDING
         new = math.prod(self._shape("features", tensors["features"]))
         return bucket.tensors["features"].numel() <= max(most, new) and all(
             size <= room
@@ -68,14 +71,14 @@ class Buckets:
         )
 
     def _shape(self, name: str, tensor: Tensor) -> list[int]:
-        if not self._pad:
+        if not (self._pad_features if name == "features" else self._pad):
             return list(tensor.shape)
         rows, *rest = tensor.shape
         if name == "features":
             rest[0] = _rounded(rest[0] * _FRAME_ROOM)
         elif rest:
             rest = [*self._largest[name], _rounded(rest[-1] * _OTHER_ROOM)]
-        return [rows + rows // _MULTIPLE, *rest]
+        return [rows + rows // _MULTIPLE * self._pad_features, *rest]
 
     def _place(self, name: str, tensor: Tensor) -> Tensor:
         """One step runs at a time, so the buckets share their memory."""

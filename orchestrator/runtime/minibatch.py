@@ -1,7 +1,7 @@
 """Reads examples into padded tensors, ahead of the device that needs them."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -92,7 +92,9 @@ def read_minibatch(
         end = left + count
         read_into(number, row[left:end])
         if count and any(margins):
-            row[:left], row[end : end + right] = row[left], row[end - 1]
+            # The right margin counts from the end of the last output's frames.
+            last, end = row[end - 1], end + -count % subsampling
+            row[:left], row[left + count : end + right] = row[left], last
         row[end + right if count else 0 :] = 0
     padded_labels = np.zeros((len(labels), max(1, *map(len, labels))), np.int64)
     for row, sequence in zip(padded_labels, labels, strict=True):
@@ -109,19 +111,20 @@ def read_minibatch(
 
 
 _Request = TypeVar("_Request")
+_Read = TypeVar("_Read", bound=Minibatch)
 
 
 def read_ahead(
     reader: ThreadPoolExecutor,
-    read: Callable[[_Request], Minibatch],
-    requests: Sequence[_Request],
+    read: Callable[[_Request], _Read],
+    requests: Iterable[_Request],
     threads: int = 1,
-) -> Iterator[Minibatch]:
+) -> Iterator[_Read]:
     """Reading starts at once, so the first minibatches are made while the caller gets ready for them."""
     futures = (reader.submit(read, request) for request in requests)
     pending = deque(islice(futures, _READ_AHEAD + threads - 1))
 
-    def results() -> Iterator[Minibatch]:
+    def results() -> Iterator[_Read]:
         while pending:
             pending.extend(islice(futures, 1))
             yield pending.popleft().result()

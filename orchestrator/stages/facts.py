@@ -25,6 +25,7 @@ LM_WORDS = "the choice of the language model's words"
 TOPOLOGY = "the chain topology"
 SETS, PATHS = "the list of sets", "the audio's location"
 ALIGNMENTS, KALDI_GRAPH, INIT_MODEL = "the alignments", "the decoding graph", "the model to start from"
+OWN_EXAMPLES = "the egs or their den.fst"
 MODEL_SOURCE = "the source of the model's module"
 READY_MADE = "the sets that have ready-made features"
 # These are only read by steps, and are not stored.

@@ -34,6 +34,7 @@ TRAINING_FACTS = [
     *example_facts(TRAIN),
     facts.INIT_MODEL,
     facts.MODEL_SOURCE,
+    facts.OWN_EXAMPLES,
     *names_in("data", "network", "train"),
 ]
 MODEL_FACTS = [*TRAINING_FACTS, *example_facts(DEV)]

@@ -90,7 +90,8 @@ class OwnFiles:
         experiment = self._experiment
         if self._is_new():
             # A run that its check has stopped may have left a log.
-            yield from (path for path in experiment.occupied() if path.parent != experiment.logs)
+            has_corpus = any(step.name == DATA for step in self._steps)
+            yield from (path for path in experiment.occupied(has_corpus) if path.parent != experiment.logs)
         for place, step in self._places.items():
             is_new = step in pending and place not in self._claimed and _holds_files(place)
             if is_new and not any(path.is_relative_to(place) for path in self._products(step)):

@@ -19,6 +19,7 @@ from orchestrator.features.layout import relocate
 from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
@@ -214,7 +215,8 @@ class Run:
         root, options = self.experiment.root, self.options
         if root.exists() and not root.is_dir():
             raise KorchError(f"exp={root} is a file. Give a directory, which need not exist yet.")
-        if not self.experiment.stamps.exists() and (taken := self.experiment.occupied()):
+        taken = self.experiment.occupied(OBJECTIVES[options.objective].has_corpus)
+        if taken and not self.experiment.stamps.exists():
             raise KorchError(
                 f"exp={root} is not a korch experiment, and a run would overwrite {taken[0]}. "
                 "Give a new directory."

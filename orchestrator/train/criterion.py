@@ -15,6 +15,7 @@ from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.store import FeatureSet
 from orchestrator.networks import build_network, network_options
 from orchestrator.networks.base import Network, PlainNetwork, output_dim
+from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.options import Options
 from orchestrator.recipe.init_model import InitModel, network_file
 from orchestrator.registry import OBJECTIVES
@@ -23,7 +24,7 @@ from orchestrator.runtime.minibatch import Minibatch, collate
 from orchestrator.runtime.worker_state import WorkerState, to_host
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.examples import Examples, Utterances
-from orchestrator.train.tasks import ExamplesTask, InitTask, MeasureTask
+from orchestrator.train.tasks import ExamplesTask, InitTask, MeasureTask, TrainTask, ValidateTask
 from orchestrator.units import WORD_END
 
 Loss = Callable[[Tensor, Minibatch], Tensor]
@@ -91,6 +92,13 @@ class Criterion:
     def configured(self, options: Options) -> Self:
         """For a loss that has options: a copy that knows them."""
         return self
+
+    def prepare_job(self, network: Network, optimizer: JobOptimizer, task: TrainTask) -> None:
+        """Before a job's first step, with its start model loaded."""
+
+    def evaluate(self, worker: WorkerState, task: ValidateTask, context: JobContext) -> float | None:
+        """The dev objective, if it has its own way to measure that, which takes no sample."""
+        return None
 
     def dev_size(self, task: ExamplesTask) -> int:
         """In the utterances that `Examples.whole` counts."""

@@ -17,7 +17,7 @@ from orchestrator.train.tasks import ExamplesTask
 class Examples(ABC):
     @abstractmethod
     def piece(self, piece: int, per_epoch: int, minibatch_size: int) -> tuple[Iterator[Minibatch], int]:
-        """A job's minibatches, and the number of their frames."""
+        """A job's minibatches, and the number of their frames, or 0 to have them counted."""
 
     @abstractmethod
     def whole(self, most: int | None = None) -> Iterator[Minibatch]:

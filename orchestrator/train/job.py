@@ -49,10 +49,12 @@ def train(worker: WorkerState, task: TrainTask, context: JobContext) -> dict[str
     optimizer = worker.keep("optimizer", (network, options), lambda: build_optimizer(network, options))
     copy_state(model_state(network, optimizer), start)
     optimizer.start_job(steps, task.learning_rate, DTYPES[task.precision])
+    criterion = OBJECTIVES[options.objective].criterion
+    criterion.prepare_job(network, optimizer, task)
 
     context.begin(INPUT)
     worker.use_readers(options.num_readers)
-    examples = OBJECTIVES[options.objective].criterion.examples(worker, task, network, TRAIN)
+    examples = criterion.examples(worker, task, network, TRAIN)
     minibatches, frames = examples.piece(task.piece, task.pieces_per_epoch, task.minibatch)
     context.begin(COMPUTE)
     total, outputs = run_steps(worker, network, optimizer, minibatches, task, context)
@@ -68,7 +70,7 @@ def train(worker: WorkerState, task: TrainTask, context: JobContext) -> dict[str
     )
     return {
         "objective": objective if finite and math.isfinite(objective) else None,
-        "work": frames,
+        "work": frames or outputs * network.subsampling,
         **model,
         "splits": context.splits,
         "threads": torch.get_num_threads(),

@@ -26,7 +26,7 @@ from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.experiment.timings import TimingLog
 from orchestrator.options import Options
-from orchestrator.registry import NETWORKS
+from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.slots.pool import Job, Outcome, Pool
 from orchestrator.slots.timesheet import Timesheet
 from orchestrator.train.merge import Lent, Merger, Tensors, choose_jobs, find_bad_jobs
@@ -263,6 +263,8 @@ class Trainer:
             piece=row.first_piece + job - 1,
             pieces_per_epoch=self._plan.pieces_per_epoch,
             minibatch=row.minibatch,
+            jobs=row.jobs,
+            progress=row.first_piece / int(self._options.num_epochs * self._plan.pieces_per_epoch),
             learning_rate=row.learning_rate,
             precision=self._precision,
             **handover,
@@ -354,15 +356,14 @@ class Trainer:
         for record in records:
             record.result()
         write_model(self._checkpoints.model(iteration), mean, fields, durable=False)
+        OBJECTIVES[self._options.objective].log_progress(self._experiment, iteration, mean, fields["network"])
         return self._watcher.offer(iteration)
 
     def _tidy(self, newest: int, saved: Future[set[int]]) -> None:
         """Runs beside the next iteration. Nothing is removed until what replaces it is on the disk."""
         watched = saved.result()
         sync_file(self._checkpoints.model(newest))
-        self._checkpoints.clean_up(
-            newest, self._options.preserve_model_interval, {*self._plan.late, *watched}
-        )
+        self._checkpoints.clean_up(newest, self._options.preserve_model_interval, self._plan.spared | watched)
 
     def _finish_tidying(self) -> None:
         tidying, self._tidying = self._tidying, None

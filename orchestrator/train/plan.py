@@ -36,6 +36,12 @@ class TrainingPlan:
     """The network's size, for `Network.grown`, from each of these iterations on."""
     notes: Sequence[str] = ()
     """The same, for `korch plan`."""
+    reported: Sequence[int] = ()
+    """Models that are measured once training is over, so clean-up spares them, as it does the late ones."""
+
+    @property
+    def spared(self) -> set[int]:
+        return {*self.late, *self.reported}
 
     @property
     def most_jobs(self) -> int:
@@ -57,7 +63,7 @@ class TrainingPlan:
     def most_models_on_disk(self, preserve_model_interval: int) -> int:
         preserved = len(self.schedule) // preserve_model_interval + 1
         # An iteration's jobs can finish while those of the one before are still being removed.
-        return preserved + len(self.late) + 2 + 2 * self.most_jobs + _HELD_FOR_EVALUATION
+        return preserved + len(self.spared) + 2 + 2 * self.most_jobs + _HELD_FOR_EVALUATION
 
 
 def plan_training(experiment: Experiment, options: Options) -> TrainingPlan:

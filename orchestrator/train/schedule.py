@@ -40,8 +40,10 @@ def count_pieces(options: Options, frames: int, utterances: int) -> int:
 
 def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0,)) -> list[Iteration]:
     """In `unsettled` iterations the network has fresh weights, so jobs diverge and the best one is kept."""
-    to_process = options.num_epochs * pieces
+    to_process = int(options.num_epochs * pieces)
     iterations = count_iterations(options, pieces)
+    if not iterations:
+        raise KorchError(f"num_epochs={options.num_epochs} is less than one iteration. Raise it.")
     if iterations > MAX_ITERATIONS:
         raise KorchError(
             f"the run would have {iterations:,} iterations, and the limit is {MAX_ITERATIONS:,}. "
@@ -74,7 +76,7 @@ def iteration_at(options: Options, share: float, iterations: int) -> int:
 
 
 def count_iterations(options: Options, pieces: int) -> int:
-    return 2 * options.num_epochs * pieces // (options.num_jobs_initial + options.num_jobs_final)
+    return 2 * int(options.num_epochs * pieces) // (options.num_jobs_initial + options.num_jobs_final)
 
 
 def _jobs(options: Options, index: int, iterations: int) -> int:

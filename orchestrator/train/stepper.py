@@ -50,7 +50,7 @@ class Stepper:
         """The job's summed objective."""
         self.graphs = Graphs()
         # Only a kernel knows to pass over padding.
-        self._buckets = Buckets(pad=self.kernel_objective is not None)
+        self._buckets = Buckets(pad=self.kernel_objective is not None, pad_features=network.takes_padding)
         self._seed = torch.zeros((), dtype=torch.int64, device=device.torch)
 
     def start_job(self, seed: int) -> None:
@@ -82,7 +82,8 @@ class Stepper:
         if options.frequency_mask or options.time_mask:
             lengths = part.output_frames * self.network.subsampling
             features = spec_augment(features, lengths, options.frequency_mask, options.time_mask, noise)
-        rest = part.output_frames, Dropout(options.dropout, noise) if options.dropout else None
+        is_noisy = options.dropout or self.network.draws_noise
+        rest = part.output_frames, Dropout(options.dropout, noise) if is_noisy else None
         if FUSED in self.paths:
             return call_in(DTYPES[self.precision], self.network, features, *rest)
         with self.device.autocast(self.precision):

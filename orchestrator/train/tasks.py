@@ -62,6 +62,10 @@ class TrainTask(Steps, ExamplesTask, ModelTask):
     minibatch: int
     parent: str
     """It tells this start model from the worker's last."""
+    jobs: int = 1
+    """Of its iteration."""
+    progress: float = 0.0
+    """The share of all pieces that came before its iteration."""
     size: dict[str, int] = {}
     start: SharedModel | None = None
     """If `model` is to be read from the loop's memory."""

@@ -30,7 +30,7 @@ class Supervisor:
         settings = ChainOptions.of(options)
         graph, shares = maker.denominator()
         leak = settings.leaky_hmm_coefficient * shares
-        self._denominator = Denominator(graph, leak, maker.tree.num_pdfs, device)
+        self._denominator = Denominator(Graph.of_units(graph, leak), maker.tree.num_pdfs, device)
         self._weights = settings.l2_regularize, settings.xent_regularize
         self._maker, self._device = maker, device
 

@@ -40,7 +40,7 @@ def supervised(maker, transcripts, lengths, leak=0.1, dtype=np.float64, l2=0.0, 
     device, (graph, shares) = Device("cpu"), maker.denominator()
     graphs = [Graph.of_units(maker.numerator(map(WORDS.index, each))) for each in transcripts]
     numerators = map(device.stage, pack_numerators(graphs, dtype))
-    denominator = Denominator(graph, leak * shares, maker.tree.num_pdfs, device, dtype)
+    denominator = Denominator(Graph.of_units(graph, leak * shares), maker.tree.num_pdfs, device, dtype)
     plain = collate([np.zeros((each, 1)) for each in lengths], [np.zeros(0)] * len(lengths), 1, device)
     return ChainMinibatch(*vars(plain).values(), *numerators, denominator, l2, xent)
 
