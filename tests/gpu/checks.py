@@ -46,7 +46,11 @@ def stages(out, scratch, card):
         [[benchmark("peak", 65), profile], [benchmark("feeding", 65, 3 if card else 1)]],
         [[benchmark("hand-over", 100, *([2] if card else [2, 128, 0.1, 2]))]],
         # Last, since they take all the time that the others leave.
-        [[tests], [training("ctc", 260)], [training("lfmmi", 260)], [benchmark("launches", 260)]],
+        [
+            [tests],
+            *([training(name, 260)] for name in ("ctc", "lfmmi", "chain")),
+            [benchmark("launches", 260)],
+        ],
     ]
 
 

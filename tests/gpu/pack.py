@@ -17,10 +17,15 @@ from packaging.utils import canonicalize_name
 from tests.gpu.install import HOST_PACKAGES
 from tests.gpu.speech import CORPUS, cut_corpus
 from tests.needs import data_folder
+from tests.objectives.nnet3.recipe import TDNN, bring
 
 ROOT = Path(__file__).parents[2]
 MOST_BYTES = 55_000_000
 SPEECH_BYTES = {"train-clean-5": 20_000_000, "dev-tune": 1_000_000, "dev-clean-2": 1_500_000}
+# Of each of two archives of Kaldi's chain egs.
+CHAIN_CHUNKS = 100
+# It is large, and is imported only for audio that libsndfile cannot read.
+LEFT_OUT = {"av"}
 FOR_TESTS = ["hypothesis", "pytest-xdist"]
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32))]
 # Snakemake's scheduler needs PuLP, whose wheel has a solver for each of six platforms.
@@ -41,7 +46,7 @@ def needed(requirements, python):
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
         for extra in {"", *requirement.extras}:
-            if name in HOST_PACKAGES or (name, extra) in seen:
+            if name in {*HOST_PACKAGES, *LEFT_OUT} or (name, extra) in seen:
                 continue
             seen.add((name, extra))
             found[name] = distribution(name)
@@ -104,10 +109,17 @@ def pack_speech(corpus, path):
         archive.add(part, f"data/{CORPUS}")
 
 
+def pack_chain_egs(data, path):
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(path, "w:gz") as archive:
+        bring(data / TDNN, Path(scratch), chunks=CHAIN_CHUNKS)
+        shutil.copyfile(data / "corpora/an4/LICENSE", Path(scratch, "AN4.LICENSE"))
+        archive.add(scratch, f"data/{TDNN}")
+
+
 def main(directory, python="3.12"):
-    target, data = Path(directory), data_folder()
-    if not (data and (data / CORPUS).is_dir()):
-        sys.exit(f"the bundle needs real speech. Set KORCH_TEST_DATA to the folder that has {CORPUS}.")
+    target, data = Path(directory), data_folder(CORPUS)
+    if not (data and (data / TDNN).is_dir()):
+        sys.exit(f"the bundle needs real speech. Set KORCH_TEST_DATA to the folder with {CORPUS} and {TDNN}.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         sys.exit(f"{target} exists already. Remove it, or name a new directory.")
     if not re.fullmatch(r"3\.\d+", python):
@@ -116,6 +128,7 @@ def main(directory, python="3.12"):
         draft = Path(scratch)
         pack_source(draft / "source.tar.gz")
         pack_speech(data / CORPUS, draft / "speech.tar.gz")
+        pack_chain_egs(data, draft / "chain.tar.gz")
         gather_wheels(draft / "wheels", python)
         shutil.copy(ROOT / "tests/gpu/on-host.sh", draft / "run.sh")
         shutil.copy(ROOT / "tests/gpu/install.py", draft)

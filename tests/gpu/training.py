@@ -11,6 +11,7 @@ from statistics import fmean
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory
 from tests.gpu.speech import CORPUS, cut_corpus
+from tests.objectives.nnet3.recipe import TDNN, TINY, arguments, bring
 from tests.slots.processes import KORCH
 from tests.workflow.project import Project, kill
 
@@ -78,30 +79,50 @@ def kill_all(project, driver):
     driver.wait()
 
 
-def lacking_fast_paths(records):
+def lacking_fast_paths(records, fused=True):
     """Those that a job on a card should have run by, and did not."""
     lacking = set()
     for record in records:
-        due = {"kernel", "graph", "fused"} if record["precision"] in ("bf16", "fp16") else {"kernel", "graph"}
+        due = {"kernel", "graph", *["fused"] * (fused and record["precision"] in ("bf16", "fp16"))}
         lacking |= due - set(record["fast_paths"])
     return sorted(lacking)
 
 
-def check_devices(project, records):
+def check_devices(project, records, fused=True):
     paths = sorted({", ".join(record["fast_paths"]) or "none" for record in records})
     print(f"fast paths of {len(records)} jobs in {records[-1]['precision']}: {'; '.join(paths)}")
     if ON_GPU:
         require(all(record["device"] != "cpu" for record in records), "some jobs ran on the CPU")
-        if lacking := lacking_fast_paths(records):
+        if lacking := lacking_fast_paths(records, fused):
             logs = "".join(path.read_text() for path in project.exp.glob("log/train.*.log"))
             reasons = sorted(set(re.findall("the plain path .*", logs)))
             sys.exit("\n".join([*reasons, f"some jobs ran without these fast paths: {', '.join(lacking)}"]))
 
 
-def kill_and_resume(directory, objective):
+class ChainProject(Project):
+    """`korch chain`, on Kaldi's egs for a little of AN4."""
+
+    def __init__(self, directory):
+        super().__init__(directory)
+        self.options = {"exp": TINY["dir"]}
+        bring(Path(os.environ["KORCH_TEST_DATA"], TDNN), self.exp, chunks=100 if ON_GPU else 20)
+        if ON_GPU:
+            self.env["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def command(self, *flags, cores):
+        changes = {"use-gpu": "yes", "precision": None, "trainer.num-epochs": 8} if ON_GPU else {}
+        changes = {"trainer.num-epochs": 3, "stage": None if self.records() else 0} | changes
+        return [*KORCH, "chain", *arguments(changes), *flags, f"--cores={cores}"]
+
+
+def open_recipe(directory, objective):
     # Short jobs, so that there are enough iterations to kill one in the middle.
     options = {"objective": objective, "model": "tdnnf", "samples_per_iter": 200_000}
-    project = open_project(directory, recipe="mini_librispeech", **options)
+    return open_project(directory, recipe="mini_librispeech", **options)
+
+
+def kill_and_resume(project, result, pattern, fused=True):
+    """It prints the line of the file `result` that has the `pattern`."""
     driver = start(project)
     while not any(record["iteration"] >= KILLED_AFTER for record in project.records()):
         require(driver.poll() is None, "the run ended before it could be killed", driver)
@@ -117,10 +138,10 @@ def kill_and_resume(directory, objective):
         fmean(each["objective"] for each in records if each["iteration"] == x) for x in (0, max(later))
     )
     print(f"the objective went from {first:.3f} to {last:.3f}")
-    print((project.exp / "decode_dev-clean-2/wer").read_text().splitlines()[0], "on a part of dev-clean-2")
+    print(f"{result}:", re.findall(f"{pattern}.*", (project.exp / result).read_text())[0])
     require(min(later) >= reached - 1, "the kill lost more than one iteration")
     require(last > first, "the model learnt nothing")
-    check_devices(project, records)
+    check_devices(project, records, fused)
 
 
 def open_large(directory):
@@ -180,8 +201,13 @@ def main(part, directory):
         finish(open_large(directory), "egs")
     elif part == "large":
         measure_large(directory)
+    elif part == "chain":
+        # Its network runs under autocast, so no weights are cast in one launch.
+        kill_and_resume(
+            ChainProject(directory), "log/compute_prob_valid.final.log", "'output' is", fused=False
+        )
     else:
-        kill_and_resume(directory, part)
+        kill_and_resume(open_recipe(directory, part), "decode_dev-clean-2/wer", "%WER")
 
 
 if __name__ == "__main__":
