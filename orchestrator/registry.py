@@ -103,7 +103,8 @@ OPTIMIZERS: "Registry[OptimizerSpec]" = Registry(
     },
 )
 UNITS: "Registry[Units]" = Registry(
-    "units", {"characters": "units.alphabet:Characters", "phones": "units.lexicon:Phones"}
+    "units",
+    {"characters": "units.alphabet:Characters", "phones": "units.lexicon:Phones", "bpe": "units.bpe:Bpe"},
 )
 FRONT_ENDS: "Registry[FrontEnd]" = Registry(
     "feature_type", {"fbank": "features.config:Fbank", "mfcc": "features.config:Mfcc"}

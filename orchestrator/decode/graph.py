@@ -32,7 +32,7 @@ HOMOPHONE_TIE_COST = 2e-4
 _WEIGHT_QUANTUM = 2**-17
 _BLANK = 1
 # The exact CTC topology has an arc for each pair of units, which is too many for Chinese characters.
-_MOST_EXACT_COLUMNS = 500
+MOST_EXACT_UNITS = 500
 _WORDS_SHOWN = 10
 
 _Homophones = dict[tuple[int, ...], list[int]]
@@ -169,7 +169,7 @@ def _ctc_topology(columns: int, disambiguators: Sequence[int]) -> kaldifst.StdVe
         fst.set_final(state, 0.0)
         for label in sorted({_BLANK, last}):
             fst.add_arc(state, kaldifst.StdArc(label, EPSILON, 0.0, states[label]))
-        if columns > _MOST_EXACT_COLUMNS and last != _BLANK:
+        if columns > MOST_EXACT_UNITS and last != _BLANK:
             fst.add_arc(state, kaldifst.StdArc(EPSILON, EPSILON, 0.0, states[_BLANK]))
             continue
         for unit, arc in beginnings:

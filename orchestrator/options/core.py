@@ -71,7 +71,9 @@ class SpeechOptions(Section):
     """For the objectives that train on transcripts, and decode with a graph of korch's."""
 
     units: Annotated[str | None, one_of(UNITS)] = option(
-        None, "input", "`phones` or `characters`. Unset: phones if there is a lexicon, and no `alphabet`."
+        None,
+        "input",
+        "`phones`, `characters` or `bpe`. Unset: as `lexicon`, `alphabet` or `vocab_size` implies.",
     )
     case_sensitive: bool = option(
         False, "input", "Whether the lexicon and the LM must have the transcripts' [case](lexicons.md#case)."
@@ -295,7 +297,7 @@ class Options(StepOptions, SpeechOptions):
                 "num_epochs=0 is not valid: it should be greater than or equal to 1. "
                 "Only an init_model can be decoded without training."
             )
-        for one, other in (("lexicon", "alphabet"), ("lm", "lm_order")):
+        for one, other in (("lexicon", "alphabet"), ("lexicon", "vocab_size"), ("lm", "lm_order")):
             if getattr(self, one) and getattr(self, other) and not (one == "lm" and self.lm_text):
                 raise KorchError(f"{other}= takes the place of {one}=. Leave one of them out.")
         if self.early_stopping and not self.wer_every:

@@ -265,7 +265,7 @@ def _spelling(options: Options, form: TextForm, text: TrainingText) -> Spelling 
             first = words_of_model(options.init_model)
             text = text._replace(corpus=dataclasses.replace(text.corpus, lexicon=first.lexicon))
             entries = first.entries()
-    units = choose_units(options, text.corpus)
+    units = choose_units(options, text.corpus, text.inherited)
     base = Spelling(units, case=case, turkic=form.turkic, unspaced=form.unspaced, entries=entries)
     return UNITS[units].spelling(options, text, base)
 

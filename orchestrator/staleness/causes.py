@@ -14,7 +14,7 @@ from orchestrator.options import Options, show
 from orchestrator.stages import facts
 from orchestrator.stages.facts import describe_change
 
-_SPELLING = ("lexicon", "alphabet", "stress_marks", "unknown_words", "case_sensitive")
+_SPELLING = ("lexicon", "alphabet", "units", "vocab_size", "stress_marks", "unknown_words", "case_sensitive")
 _TEXT = ("text_case", "punctuation")
 # The options that choose where a fact comes from.
 _SOURCES = {

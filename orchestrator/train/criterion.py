@@ -48,7 +48,9 @@ def transfer(
     new, old = (OBJECTIVES[each["objective"]].output_names(each) for each in (description, theirs))
     row_of = {name: row for row, name in enumerate(old)}
     if WORD_END in theirs["units"]:
-        row_of = {name.swapcase(): row for name, row in row_of.items()} | row_of
+        row_of = {
+            WORD_END.join(map(str.swapcase, name.split(WORD_END))): row for name, row in row_of.items()
+        } | row_of
     # A unit in a new context starts as that unit alone.
     origins = [row_of.get(name, row_of.get(name.rpartition(" ")[2])) for name in new]
     new_rows = [row for row, origin in enumerate(origins) if origin is not None]

@@ -76,6 +76,10 @@ class Units(Part):
         """Where `units` is unset, the last in the registry that says so is taken."""
         return any(getattr(options, name) != field.default for name, field in self.fields().items())
 
+    def has_made(self, units: Sequence[str]) -> bool:
+        """Whether a model's units are of this kind. Fine-tuning then keeps to it, if nothing is implied."""
+        return False
+
     def listed_words(self, options: Options, corpus: Corpus) -> Container[str]:
         """Those that it knows before it has seen any text."""
         return ()
@@ -92,5 +96,6 @@ def implied_units(options: Options, corpus: Corpus) -> list[str]:
     return [name for name, units in UNITS.items() if units.is_implied(options, corpus)]
 
 
-def choose_units(options: Options, corpus: Corpus) -> str:
-    return options.units or [UNITS.default, *implied_units(options, corpus)][-1]
+def choose_units(options: Options, corpus: Corpus, inherited: Sequence[str] = ()) -> str:
+    kept = (name for name, units in UNITS.items() if units.has_made(inherited))
+    return options.units or [UNITS.default, *kept, *implied_units(options, corpus)][-1]

@@ -39,7 +39,7 @@ class Characters(Units):
                 sorted(set("".join(text.words))) if is_literal else alphabet_of(text.words | text.held_out)
             )
             if WORD_END in text.inherited:
-                own = (unit for unit in text.inherited if unit != WORD_END)
+                own = alphabet_of(unit.removesuffix(WORD_END) for unit in text.inherited)
                 recased = [
                     recase(unit, base.case or "keep", base.turkic) if len(unit) == 1 else unit for unit in own
                 ]

@@ -24,8 +24,8 @@ MOST_BYTES = 55_000_000
 SPEECH_BYTES = {"train-clean-5": 20_000_000, "dev-tune": 1_000_000, "dev-clean-2": 1_500_000}
 # Of each of two archives of Kaldi's chain egs.
 CHAIN_CHUNKS = 100
-# It is large, and is imported only for audio that libsndfile cannot read.
-LEFT_OUT = {"av"}
+# They are large, and are imported only for audio that libsndfile cannot read, and to learn subwords.
+LEFT_OUT = {"av", "sentencepiece"}
 FOR_TESTS = ["hypothesis", "pytest-xdist"]
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32))]
 # Snakemake's scheduler needs PuLP, whose wheel has a solver for each of six platforms.

@@ -23,7 +23,7 @@ def test_naming_the_units_that_an_experiment_has_redoes_nothing(project):
     [
         ({"units": "phones"}, "units=phones needs pronunciations. Add lexicon=FILE"),
         ({"units": "characters", "lexicon": "x"}, "lexicon=x has no meaning with units=characters"),
-        ({"units": "words"}, "it should be 'characters' or 'phones'"),
+        ({"units": "words"}, "it should be 'characters', 'phones' or 'bpe'"),
         ({"units": "phones", "objective": "ce"}, "units=phones has no meaning with objective=ce"),
     ],
 )

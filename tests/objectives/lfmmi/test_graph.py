@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -14,11 +16,12 @@ SIL, N, O, N_AFTER_O, O_AFTER_SIL = range(5)  # noqa: E741
 TREE = Tree(["<sil>", "n", "o"], [(O, N), (SIL, O)])
 
 
-@pytest.fixture(scope="module")
-def searcher(tmp_path_factory):
+@pytest.fixture(scope="module", params=[500, 0], ids=["exact", "linear"])
+def searcher(tmp_path_factory, request):
     directory = tmp_path_factory.mktemp("graph")
     lm = estimate_arpa([["NO", "ON"], ["N"]], LEXICON.pronunciations, 2, directory / "lm.arpa")
-    build_graph(LEXICON, lm, directory, topology=topology_of(TREE))
+    with mock.patch("orchestrator.objectives.lfmmi.topology.MOST_EXACT_UNITS", request.param):
+        build_graph(LEXICON, lm, directory, topology=topology_of(TREE))
     return Searcher(directory, 100, 1000)
 
 
@@ -44,6 +47,13 @@ def test_words_and_their_times_follow_the_units_across_words_and_pauses(searcher
 def test_the_penalty_counts_words(searcher):
     spoken = scores((O_AFTER_SIL, 1), (N_AFTER_O, 1), (N, 1))
     assert searcher.decode(spoken, [Weights(1, 9), Weights(1, -9)]) == [["ON"], ["ON", "N"]]
+
+
+def test_the_topology_of_many_phones_has_a_few_arcs_for_each():
+    fst = topology_of(Tree(list(map(str, range(600))), [(phone, phone) for phone in range(1, 600)])).fst(
+        [9999]
+    )
+    assert sum(map(fst.num_arcs, range(fst.num_states))) < 20 * 600
 
 
 def test_rare_biphones_share_a_unit_that_has_data_of_its_own():
