@@ -143,16 +143,18 @@ class _Source:
 
 
 def _open_file(path: str) -> BinaryIO:
-    # soundfile takes this suffix at its word, and asks for the rate.
-    if path.lower().endswith(".raw"):
-        raise AudioError(
-            "raw audio does not tell its rate or encoding. Convert it to WAV, as a pipe in wav.scp such as "
-            "`sox -t raw -r 16000 -e signed -b 16 -c 1 FILE -t wav - |` does."
-        )
     stream = open(path, "rb")  # noqa: SIM115
     if not stream.seekable():
         stream.close()
         raise AudioError("the audio is a stream. Save it to a file.")
+    # soundfile takes `.raw` at its word, and asks for the rate. FFmpeg may take bare samples for MP3.
+    suffix = path[-4:].lower()
+    if suffix == ".raw" or (suffix == ".pcm" and not stream.peek().startswith((b"RIFF", b"NIST_1A"))):
+        stream.close()
+        raise AudioError(
+            "raw audio does not tell its rate or encoding. Convert it to WAV, as a pipe in wav.scp such as "
+            "`sox -t raw -r 16000 -e signed -b 16 -c 1 FILE -t wav - |` does."
+        )
     return stream
 
 

@@ -28,6 +28,12 @@ _FIRST_OGG_PAGE, _LATER_OGG_PAGE = re.compile(_OGG_PAGE + b"\x02"), re.compile(_
 # AIFF, RF64, Wave64 and AU, and where each states its size.
 _SIZE_FIELDS = {b"FORM": ">4xI", b"RF64": "<20xQ", b"riff": "<16xQ", b".snd": ">8xI"}
 
+# What other things stand in the place of audio, by their first bytes.
+_NO_AUDIO = {
+    b"version https://git-lfs": "this is a Git LFS pointer, and not the audio. Run `git lfs pull`.",
+    b"\x1f\x8b\x08": "the file is compressed with gzip. Unpack it, or write `gunzip -c FILE |` in wav.scp.",
+}
+
 
 class AudioError(Exception):
     """The cause and the fix, still without the place."""
@@ -108,6 +114,8 @@ def find_parts(stream: BinaryIO, start: int, end: int, *, thorough: bool) -> lis
             part = _mp3(stream, head, start, end)
         elif parts and end - start <= _ID3V1_BYTES:
             break
+        elif advice := next((_NO_AUDIO[mark] for mark in _NO_AUDIO if head.startswith(mark)), None):
+            raise AudioError(advice)
         else:
             part = Part(start, end)
         parts.append(part)

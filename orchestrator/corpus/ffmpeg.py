@@ -21,7 +21,10 @@ Samples = NDArray[np.float32]
 _Opener = Callable[[], BinaryIO]
 
 # Playlists and the like are left out, since they would open other files, or the network.
-_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,tta,w64,wav,wv"
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,shn,sox,"
+    "tta,w64,wav,wv"
+)
 _FIX = "Copy it again, or convert it to WAV, as `ffmpeg -i FILE -f wav - |` in wav.scp does."
 _DAMAGED = "the audio is cut short or damaged. Copy the file again."
 _MOST_SPOILT_FRAMES, _MOST_SPOILT_SHARE = 3, 0.02

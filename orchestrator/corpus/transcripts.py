@@ -22,6 +22,11 @@ Format = Literal["text", "trn", "lines"]
 # Sphinx writes a score after the id.
 _TRN_LINE = regex.compile(r"(.*?)\s*\(([^\s()]+)(?: -?\d+)?\)")
 _TRN_ALTERNATIVES = regex.compile(r"\{[^{}]*/[^{}]*\}")
+# Forms that would pass for `ID WORD ...`.
+_OTHER_FORMS = {
+    "a CTM": regex.compile(r"\S+\s+\w\s+\d+\.\d+\s+\d+\.\d+\s+\S+(?:\s+\S+)?"),
+    "an STM": regex.compile(r"\S+\s+\w\s+\S+\s+\d+\.\d+\s+\d+\.\d+(?:\s.*)?"),
+}
 # An id has a digit, `_`, `-`, `.` or `/` in it.
 _PLAIN_WORD = regex.compile(r"\p{P}*[\p{L}\p{M}][[\p{L}\p{M}\p{Cf}\p{P}]--[_\-./]]*\.*", regex.V1)
 # The sentences of a longer file do not all begin with different words.
@@ -34,6 +39,8 @@ def read_scored(
     """The references, then each system's hypotheses. Without a `form`, the content tells."""
     # Each is read once, as it may be a pipe.
     files = [list(map(str.strip, read_whole_lines(path))) for path in paths]
+    for path, lines in zip(paths, files, strict=True) if not form else ():
+        _refuse_other_form(path, lines)
     forms = (
         [form] * len(paths) if form else _tell_formats(paths[0], [[*filter(None, each)] for each in files])
     )
@@ -57,6 +64,14 @@ def read_speakers(path: Path, references: Table[list[str]]) -> dict[str, str]:
     speakers = read_table(path, parse_speaker)
     require_listed(references, speakers)
     return speakers
+
+
+def _refuse_other_form(path: Path, lines: Sequence[str]) -> None:
+    rows = [line for line in lines if line and not line.startswith(";;")]
+    found = [name for name, form in _OTHER_FORMS.items() if rows and all(map(form.fullmatch, rows))]
+    if found := found or ["HTK's MLF"] * (rows[:1] == ["#!MLF!#"]):
+        problem = f"this is {found[0]}, which korch does not score"
+        raise InputError(path, None, f"{problem}. Write a line `ID WORD WORD ...` for each utterance.")
 
 
 def _tell_formats(path: Path, files: Sequence[Sequence[str]]) -> list[Format]:

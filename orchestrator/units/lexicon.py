@@ -25,6 +25,8 @@ _COMMENT_MARKS = (";;", "##", "# ", "#\t")
 _REMARK = re.compile(r"^([^#\s]+(?:\s.*?)??)\s+#(?:\s.*|\d*)$")
 # CMU's number of a variant, and HTK's backslash before a quote.
 _WORD_MARKUP = re.compile(r"""(?<=.)\(\d+\)$|^\\(?=['"])""")
+# HTK may also put quotes around a word that has a space, or begins with a quote of the other kind.
+_QUOTED = re.compile(r"""^"('[^"\t]*[^"\s]|[^"\s]+ [^"\t]*[^"\s])" +""")
 _OUTPUT = re.compile(r"([^\t]+\t\s*|\S+\s+)(\[(?! )[^\t]*?\])(?:\s+|$)(.*)")
 _WIDE_GAP = re.compile(r"\S+[^\S \t][^\t]*$")
 _STRESS_MARK = re.compile(r"(?<=[A-Za-z])[012]$")
@@ -218,6 +220,7 @@ def _read_entries(path: Path, problems: Problems) -> list[_Entry]:
     has_outputs = any((found := _OUTPUT.match(line)) and found[3] for _, line in lines if "[" in line)
     entries = []
     for number, line in lines:
+        line = _QUOTED.sub(r"\1\t", line) if line[0] == '"' else line
         if has_outputs and (found := _OUTPUT.match(line)):
             if found[2] == "[]" and not found[3]:
                 continue  # HTK's way to say nothing and write nothing

@@ -1,3 +1,4 @@
+import gzip
 import io
 import struct
 import subprocess
@@ -105,7 +106,14 @@ def test_cut_audio(tmp_path, kind, kept):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "audio is empty"), (b"<html>", "cannot decode"), (None, "No such file")]
+    ("content", "message"),
+    [
+        (b"", "audio is empty"),
+        (b"<html>", "cannot decode"),
+        (None, "No such file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (gzip.compress(b"RIFF"), "gunzip -c"),
+    ],
 )
 def test_files_that_are_not_audio(tmp_path, content, message):
     if content is not None:
@@ -288,7 +296,10 @@ def test_estimates_run_nothing(wav):
 
 
 def test_raw_audio_is_refused_unless_a_pipe_reads_it(tmp_path):
-    (tmp_path / "a.raw").write_bytes(bytes(32000))
-    with pytest.raises(InputError, match="raw audio does not tell its rate"):
-        read(tmp_path / "a.raw")
+    for path in (tmp_path / "a.raw", tmp_path / "a.pcm"):
+        path.write_bytes(bytes(32000))
+        with pytest.raises(InputError, match="raw audio does not tell its rate"):
+            read(path)
+    path.write_bytes(written("WAV"))
+    assert read(path).rate == RATE
     assert estimate_seconds(Utterance("u", "s", (), f"sox -r 8000 {tmp_path}/a.raw -t wav - |")) == 2

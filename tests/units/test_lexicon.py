@@ -52,6 +52,7 @@ def test_formats_read_alike(read, text):
         ("A 1 2\nB 2 1\n", {"A": [("1", "2")], "B": [("2", "1")]}),
         ("eux 1.0 2\noeuf 1.0 9 f\n", {"eux": [("2",)], "oeuf": [("9", "f")]}),
         ("[noise] [NSN]\n\\'EM ['EM] m\n", {"[noise]": [("[NSN]",)], "'EM": [("m",)]}),
+        ('"\'em" ah m\n"QUOTE k "o t\n', {"'em": [("ah", "m")], '"QUOTE': [("k", '"o', "t")]}),
         ("A 0.5 1 2\n", {"A": [("1", "2")]}),
         ("C# C #\n#SHARP SH\n(2) T\n", {"C#": [("C", "#")], "#SHARP": [("SH",)], "(2)": [("T",)]}),
     ],
@@ -80,6 +81,7 @@ def test_faults_are_named(read, text, message):
     ("line", "message"),
     [
         ("A TWO\tEY T UW", "'A TWO' is skipped"),
+        ('"A TWO" EY T UW', "'A TWO' is skipped"),
         ("A TWO\t[A TWO]\t0.5\tEY T UW", "'A TWO' is skipped"),
         ("10\u00a0000 T EH N", "a word holds no spaces"),
         ("D\udcc9J\udcc0  D EY2 JH AA1", "byte 0xc9 is not UTF-8"),

@@ -19,19 +19,21 @@ Segment = tuple[float, float] | None
 DIGITS = 7
 
 _WORDS = {
-    "start": "start begin onset offset tmin xmin",
-    "end": "end stop tmax xmax",
+    "start": "start begin beg onset offset tmin xmin stime from",
+    "end": "end stop finish tmax xmax etime to",
     "duration": "duration dur length num n",
 }
 _UNITS: dict[Unit, str] = {
-    "s": "s|secs?|seconds?",
+    # The last two are ELAN's.
+    "s": "s|secs?|seconds?|(?:hh?)?mmss|hhmmssms|ssmsec",
     "ms": "ms|msecs?|millis|milliseconds?",
     "samples": "samples?|frames?",
 }
 _UNIT = "|".join(_UNITS.values())
 _WORD = "|".join(word for words in _WORDS.values() for word in words.split())
 _NAME = re.compile(
-    rf"(?:segment|seg|audio|clip|utterance|utt|time|t)?(sample|frame)?({_WORD})"
+    r"(?:segment|seg|audio|clip|utterance|utt|speech|sentence|word|turn|chunk)?(?:timestamp|time|ts|t)?"
+    rf"(sample|frame)?({_WORD})"
     rf"(?:time|timestamp|offset)?(?:in)?({_UNIT})?"
 )
 # As 1:02:03.5, or as pandas, SRT files and decimal commas have it.
@@ -75,6 +77,9 @@ def find_times(names: Sequence[str], is_nemo: bool) -> Times | None:
             unit = next((unit for unit, forms in _UNITS.items() if re.fullmatch(forms, spelt)), None)
             if unit == "samples" or match[2] not in ("num", "n"):
                 by_word.setdefault(match[2], []).append(_Column(place, name, unit))
+    # Alone, either is as likely to be a place or a person.
+    if not {"from", "to"} <= by_word.keys():
+        by_word |= {"from": [], "to": []}
     if "onset" in by_word:
         by_word.setdefault("end", by_word.pop("offset", []))
     starts, ends, durations = (
