@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from orchestrator.base.heap import without_cycles
 from orchestrator.check.dimensions import check_dimensions
+from orchestrator.check.examples import Examples
 from orchestrator.check.overlap import check_overlap
 from orchestrator.check.pairing import check_mostly_empty, check_shared_audio
 from orchestrator.check.places import place_of
-from orchestrator.check.sound import check_lengths, measure_seconds
+from orchestrator.check.sound import check_longest, measure_seconds
 from orchestrator.check.words import (
     check_case,
     check_gaps,
@@ -21,7 +22,6 @@ from orchestrator.check.words import (
 from orchestrator.corpus.arpa import check_arpa
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.egs.index import MOST_LEFT_OUT
 from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import speed_prefix
@@ -81,15 +81,13 @@ def check_inputs(
         seconds = measure_seconds(utterances, config, problems, name in heard, scope.most_costly)
         check_transcripts(utterances, problems)
         left_out: set[str] = set()
-        if spelling and lexicon:
+        if spelling and lexicon and words:
             if not spelling.guesses:
                 left_out = check_spelling(name, utterances, listed.vocabularies[name], lexicon, problems)
             if name in (TRAIN, DEV):
-                speller = OBJECTIVES[options.objective].speller(lexicon)
-                subsampling = options.frame_subsampling_factor
-                left_out |= check_lengths(name, utterances, seconds, speller, config, subsampling, problems)
-        if left_out and name in (TRAIN, DEV):
-            _check_left_out(inputs, name, left_out, problems)
+                check_longest(utterances, seconds, problems)
+                examples = Examples(name, options, inputs, config)
+                left_out = examples.check(seconds, left_out, lexicon, words, problems)
         summaries[name] = Summary(
             len(utterances),
             len({each.speaker for each in utterances}),
@@ -110,21 +108,6 @@ def check_inputs(
             judged.sets, problems, config, listens * sum(each.seconds for each in summaries.values())
         )
     return summaries
-
-
-def _check_left_out(inputs: Inputs, name: str, left_out: set[str], problems: Problems) -> None:
-    """By the rule of the egs, which a held-out part has to meet by itself."""
-    for part in (TRAIN, DEV) if inputs.whole else (name,):
-        utterances = inputs.sets[part]
-        if (count := sum(each.id in left_out for each in utterances)) > MOST_LEFT_OUT * len(utterances):
-            kind = "training" if part == TRAIN else "held-out" if inputs.whole else "dev"
-            problem = (
-                f"{count:,} of {len(utterances):,} {kind} utterances cannot be examples, which is over "
-                "half. Check that the lexicon or alphabet matches the transcripts; text_case= and "
-                "punctuation=remove can make it."
-            ) + " Or give dev=." * (kind == "held-out")
-            problems.error("mostly-left-out", place_of(utterances[0])[0], None, problem)
-            return
 
 
 def _check_speeds(options: Options, train: Sequence[Utterance], problems: Problems) -> None:

@@ -7,15 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-from orchestrator.base.wording import counted
 from orchestrator.check.places import SoundPlaces, place_of
-from orchestrator.check.words import fate_in
 from orchestrator.corpus.audio import AudioReader, channel_fault, segment_fault
 from orchestrator.corpus.container import Header
 from orchestrator.corpus.problems import Problems
 from orchestrator.corpus.sources import SLOW_SUFFIXES, is_pipe
 from orchestrator.corpus.utterance import Utterance
-from orchestrator.egs.index import Speller
 from orchestrator.errors import InputError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape
@@ -100,41 +97,10 @@ def _read_header(config: FeatureConfig, utterance: Utterance) -> tuple[Utterance
         return utterance, error
 
 
-def check_lengths(
-    name: str,
-    utterances: Sequence[Utterance],
-    seconds: Sequence[float],
-    speller: Speller,
-    config: FeatureConfig,
-    subsampling: int,
-    problems: Problems,
-) -> set[str]:
-    """The ids of the utterances that are too short for their labels."""
-    too_short = set()
-    rate, shift_seconds = config.sample_rate, config.frame_shift_seconds
-    shift, window = (int(rate * float(config[each]) / 1000) for each in ("frame-shift", "frame-length"))
-    # As Kaldi counts frames.
-    spare = shift - window if config["snip-edges"] else shift // 2
+def check_longest(utterances: Sequence[Utterance], seconds: Sequence[float], problems: Problems) -> None:
     for each, length in zip(utterances, seconds, strict=True):
-        if math.isnan(length):
-            continue
         if length > MAX_TRAINING_SECONDS:
             problem = (
                 f"{each.id} lasts {length:,.0f} s, and the limit for training is {MAX_TRAINING_SECONDS} s"
             )
             problems.error("too-long", *place_of(each), f"{problem}. Cut it into segments.")
-        frames = round(length / shift_seconds) if each.features else (round(length * rate) + spare) // shift
-        outputs = -(-max(frames, 0) // subsampling)
-        try:
-            labels = speller.labels(each.words)
-        except KeyError:
-            continue
-        if want := speller.want(labels, outputs):
-            too_short.add(each.id)
-            problem = (
-                f"{each.id} is too short for its transcript: {length:.2f} s give "
-                f"{counted(outputs, 'output')} at frame_subsampling_factor={subsampling}, and {want}. "
-                f"{fate_in(name)}"
-            )
-            problems.warn("too-short", *place_of(each), problem)
-    return too_short

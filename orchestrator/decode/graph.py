@@ -89,8 +89,8 @@ def build_graph(
 def shared_words(lexicon: Lexicon, lm: Path, vocabulary: set[str]) -> list[str]:
     """The words that can be recognised, sorted. It is an error if there are none."""
     words = sorted(lexicon.pronunciations.keys() & (vocabulary - {SENTENCE_START, SENTENCE_END}))
-    # Sharing only <unk> is no better than sharing nothing.
-    if not all(map(_is_marker, words)):
+    # Sharing only <unk> is no better than sharing nothing, unless the model is one of markers.
+    if not all(map(_is_marker, words)) or (words and all(map(_is_marker, vocabulary))):
         return words
     if lexicon.alphabet:
         shown = next((f", such as {word!r}" for word in sorted(vocabulary) if not _is_marker(word)), "")

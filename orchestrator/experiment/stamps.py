@@ -27,7 +27,9 @@ _SUFFIX, _RETIRED_SUFFIX = ".done", ".retired"
 
 
 def step_name(kind: str, name: str, *part: object) -> str:
-    return ".".join([kind, re.sub(r"[^A-Za-z0-9_-]", "_", name), *map(str, part)])
+    """In ASCII, as it also names a job in a queue."""
+    spelt = name.encode("punycode").decode() if not name.isascii() else name
+    return ".".join([kind, re.sub(r"[^A-Za-z0-9_-]", "_", spelt), *map(str, part)])
 
 
 @dataclass(frozen=True)

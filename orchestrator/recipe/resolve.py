@@ -2,7 +2,7 @@
 
 import dataclasses
 import runpy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -21,6 +21,7 @@ from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
+from orchestrator.experiment.stamps import step_name
 from orchestrator.experiment.stored_facts import read_facts
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
 from orchestrator.options import Options, check_options, default_of, unused_by
@@ -207,11 +208,7 @@ def read_inputs(options: Options, problems: Problems | None = None) -> Inputs:
         if holds_out := dev is None and not problems.errors:
             sets[TRAIN], sets[DEV] = hold_out(sets[TRAIN], options.dev_fraction)
         tests = {name: read([path]) for name, path in named.items()} or corpus.tests
-        if taken := {TRAIN, DEV}.intersection(tests):
-            raise KorchError(
-                f"a test set is named after its directory or file, and {min(taken)!r} names the "
-                f"{min(taken)} set. Rename it."
-            )
+        _check_names(tests)
         vocabularies: dict[str, set[str]] = {}
         for name, utterances in (sets | tests).items():
             sets[name], vocabularies[name] = form.apply(utterances)
@@ -284,6 +281,17 @@ def _name_tests(paths: list[Path]) -> dict[str, Path]:
             raise KorchError(f"test sets {named[name]} and {path} are both named {name!r}. Rename one.")
         named[name] = path
     return named
+
+
+def _check_names(tests: Iterable[str]) -> None:
+    taken = {step_name("", name): name for name in (TRAIN, DEV)}
+    for name in tests:
+        if other := taken.get(step := step_name("", name)):
+            problem = f"names the {name} set" if name == other else f"is too like {other!r}"
+            raise KorchError(
+                f"a test set is named after its directory or file, and {name!r} {problem}. Rename it."
+            )
+        taken[step] = name
 
 
 def _recipe_corpus(options: Options) -> Corpus:

@@ -8,7 +8,6 @@ from pathlib import Path
 from orchestrator.base import latency
 from orchestrator.base.files import read_record, write_record
 from orchestrator.cluster.ledger import Ledger
-from orchestrator.errors import KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.last_run import FORMAT_VERSION
 from orchestrator.experiment.paths import Experiment
@@ -25,11 +24,7 @@ def plan_steps(options: Options, outline: Outline) -> list[Step]:
     """In an order that they can run in."""
     experiment, stages = Experiment(options.exp), (data, features, egs, graph, train, decode, report)
     steps: list[Step] = [step for stage in stages for step in stage.steps(experiment, options, outline)]
-    steps = list(OBJECTIVES[options.objective].steps(steps, options, outline))
-    if len({step.name for step in steps}) < len(steps):
-        names = ", ".join(outline.sizes)
-        raise KorchError(f"two of the sets {names} have names that are too alike. Rename one.")
-    return steps
+    return list(OBJECTIVES[options.objective].steps(steps, options, outline))
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ class Guesser:
         # A word has to take up a frame, even if none of its letters was ever heard.
         return {word: phones or entries[0][1][:1] for word, phones in zip(words, found, strict=True)}
 
+    def longest(self, words: Sequence[str]) -> dict[str, Phones]:
+        """Stand-ins that need as many frames as any guess can."""
+        entries, span = self._examples
+        return {word: entries[0][1][:1] * span * len(self._folded(word)) for word in words}
+
     def _folded(self, word: str) -> str:
         return word.lower() if self._any_case else word
 

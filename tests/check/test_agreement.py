@@ -16,6 +16,7 @@ from orchestrator.monitor.status import Status
 from orchestrator.monitor.terminal import compare
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
+from tests.units.spelling_rules import as_lines, make_up
 from tests.workflow.in_process import carry_out
 
 LM = (
@@ -31,6 +32,10 @@ def files(tmp_path, monkeypatch):
         soundfile.write(f"{name}.wav", np.random.default_rng(seed).uniform(-0.5, 0.5, 16000), 16000)
     for name, text in {"whole": LM, "cut": LM[:-12], "dev.csv": "d|xyz\n", "letters": "g\no\n"}.items():
         Path(name).write_text(text)
+    for name in ("good", "x.1", "x_1", "тест", "звук"):
+        Path(f"{name}.csv").write_text("d|go\n")
+    Path("guessed.csv").write_text(f"d|{'XA' * 15}\n")
+    Path("lexicon").write_text(as_lines(make_up(200) | {"KA": ("K", "AE1")}))
 
 
 def listed(rows):
@@ -53,6 +58,19 @@ def run(target, **options):
         ("a|go;b|go;c|no", {"alphabet": "letters"}, "1 of 1 held-out utterances cannot be examples"),
         ("a|go;b|go", {"num_jobs_final": 9}, "the ramp cannot reach"),
         ("a|go;sp0.9-a.wav|go;b|go", {}, "Add speeds=1"),
+        # A second gives 33 outputs, and 30 at speed 1.1. Each letter and the word's end take one.
+        (
+            f"a|{'go' * 15};b|{'go' * 20}",
+            {"dev": "good.csv"},
+            "4 of 6 training utterances, with their copies",
+        ),
+        (f"a|{'go' * 15};b|{'go' * 15}", {"dev": "good.csv"}, None),
+        (f"a|go;b|{'go' * 20}", {"dev": "good.csv", "num_jobs_final": 4}, "cannot reach num_jobs_final=4"),
+        ("a|KA KA;b|KA KA", {"dev": "guessed.csv", "lexicon": "lexicon"}, "1 of 1 dev utterances"),
+        (f"a|KA KA {'XA' * 3};b|KA KA {'XA' * 3}", {"lexicon": "lexicon"}, None),
+        ("a|[cough];b|[laugh] [cough];c|[laugh]", {}, None),
+        ("a|go;b|go", {"test": "x.1.csv,x_1.csv"}, "'x_1' is too like 'x.1'"),
+        ("a|go;b|go", {"test": "тест.csv,звук.csv"}, None),
         ("a|go;b|go", {"model": "nowhere:Net"}, "nowhere"),
     ],
 )
@@ -60,7 +78,8 @@ def test_the_check_and_a_run_give_one_verdict(capsys, rows, options, fault):
     arguments = [listed(rows), *(f"{name}={value}" for name, value in options.items())]
     if not fault:
         assert check.main(arguments) == 0
-        assert len(read_egs(run("egs", train="t.csv", **options).egs, "dev").rows) == 1
+        experiment = run("decode", train="t.csv", exit_stage="train", **options)
+        assert len(read_egs(experiment.egs, "dev").rows) == 1
         return
     with pytest.raises(KorchError, match=fault):
         run("egs", train="t.csv", **options)

@@ -348,7 +348,7 @@ def test_leaving_out_over_half_of_the_training_data_is_an_error(check):
     assert_problems(check("half", "alphabet=alphabet.txt"), "warning unknown-character")
     assert_problems(
         check("most", "alphabet=alphabet.txt"),
-        "error mostly-left-out most:None 2 of 2 .*text_case",
+        "error mostly-left-out most:None 6 of 6 .*text_case",
         *["warning unknown-character"] * 2,
     )
 
