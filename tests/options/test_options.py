@@ -42,7 +42,10 @@ def test_values_are_read_as_snakemake_hands_them_over():
     ("given", "message"),
     [
         ({"num-jobs-final": 3}, "Did you mean num_jobs_final?"),
-        ({"num_epochs": "many"}, "num_epochs=many is not valid: it should be a valid integer."),
+        (
+            {"num_epochs": "many"},
+            "num_epochs=many is not valid: it should be a valid integer, or a valid number.",
+        ),
         ({"num_epochs": 0}, "it should be greater than or equal to 1."),
         ({"beam": float("nan")}, "it should be a finite number."),
         ({"model": "deepspeech", "conv_channels": 8}, "=8 has no meaning with model=deepspeech. Set it to 0"),

@@ -26,7 +26,9 @@ def test_the_ends_fill_the_margins_and_zeros_the_rest(monkeypatch, margins):
     minibatch = collate(matrices, [np.array([4, 5]), np.array([6]), np.zeros(0)], 3, CPU, margins)
     expected = np.zeros((3, 24 + sum(margins), 2))
     for row, matrix in zip(expected, matrices[:2], strict=False):
-        row[: len(matrix) + sum(margins)] = np.pad(matrix, (margins, (0, 0)), "edge")
+        # The last output's three frames are completed, and the right margin follows them.
+        own = (margins[0], margins[1] + 2) if any(margins) else margins
+        row[: len(matrix) + sum(own)] = np.pad(matrix, (own, (0, 0)), "edge")
     np.testing.assert_array_equal(minibatch.features, expected)
     assert minibatch.frame_counts == [count + sum(margins) for count in (13, 1, 0)]
     assert minibatch.output_counts == minibatch.output_frames.tolist() == [5, 1, 0]
