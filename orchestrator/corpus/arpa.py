@@ -40,10 +40,16 @@ def check_arpa(path: Path, problems: Problems) -> None:
         problems.warn("odd-ngram", path, line, problem + others)
 
 
-def ranked_words(path: Path) -> list[str]:
-    """The vocabulary, with `<s>` and `</s>` and the likeliest words first. Reads only the unigrams."""
-    unigrams = sorted((-each.log10_probability, each.words[0]) for each in ArpaReader(path).section(1))
-    return list(dict.fromkeys(word for _, word in unigrams))
+def ranked_words(path: Path, *, whole: bool = False) -> list[str]:
+    """The unigrams, with `<s>` and `</s>` and the likeliest first.
+
+    Reading the `whole` file adds the words that only longer n-grams have.
+    """
+    reader = ArpaReader(path)
+    unigrams = sorted((-each.log10_probability, each.words[0]) for each in reader.section(1))
+    for order in range(2, len(reader.counts) + 1) if whole else ():
+        deque(reader.section(order), maxlen=0)
+    return list(dict.fromkeys([*(word for _, word in unigrams), *sorted(reader.vocabulary)]))
 
 
 class ArpaReader:
@@ -81,7 +87,7 @@ class ArpaReader:
                 if ngram := self._ngram(order):
                     yield ngram
         if order == 1:
-            self._check_sentence_marks()
+            self._require(SENTENCE_START, "1-grams")
         if found != promised:
             problem = (
                 f"the header promises {promised:,} {order}-grams, but {found:,} end here. "
@@ -92,6 +98,7 @@ class ArpaReader:
             self._note(heading, problem)
         if order == len(self.counts):
             self._expect(_END)
+            self._require(SENTENCE_END, "n-grams")
             # gzip verifies its checksum only at the end of the file.
             deque(self._lines, maxlen=0)
 
@@ -135,13 +142,14 @@ class ArpaReader:
         backoff = self._log10(fields[-1]) if len(fields) == order + 2 else 0.0
         if probability > _ROUNDING:
             self._note("positive", f"{fields[0]} is above 0, so it is not the logarithm of a probability.")
-        if order == 1 and not self._admits(words[0]):
-            return None
-        if self.vocabulary.issuperset(words):
-            return Ngram(words, probability, backoff)
-        if unknown := [word for word in words if word not in self.vocabulary and word not in self._odd_words]:
-            self._note("unknown", f"{unknown[0][:60]!r} is not among the 1-grams, so the line is left out.")
-        return None
+        if order == 1:
+            return Ngram(words, probability, backoff) if self._admits(words[0]) else None
+        for word in () if self.vocabulary.issuperset(words) else words:
+            if word not in self.vocabulary:
+                if word in self._odd_words or not self._admits(word):
+                    return None
+                self._note("unknown", f"{word[:60]!r} is not among the 1-grams, so nothing backs off to it.")
+        return Ngram(words, probability, backoff)
 
     def _admits(self, word: str) -> bool:
         if fault := encoding_fault(word) or (word.split() != [word] and "it holds a kind of space"):
@@ -169,15 +177,14 @@ class ArpaReader:
         line, first, times = self.oddities.get(kind, (self._number, problem, 0))
         self.oddities[kind] = line, first, times + 1
 
-    def _check_sentence_marks(self) -> None:
-        for mark in (SENTENCE_END, SENTENCE_START):
-            if mark not in self.vocabulary:
-                raise InputError(
-                    self.path,
-                    None,
-                    f"{mark} is not among the 1-grams. Estimate the model with the sentence marks "
-                    f"{SENTENCE_START} and {SENTENCE_END}, in lower case.",
-                )
+    def _require(self, mark: str, among: str) -> None:
+        if mark not in self.vocabulary:
+            raise InputError(
+                self.path,
+                None,
+                f"{mark} is not among the {among}. Estimate the model with the sentence marks "
+                f"{SENTENCE_START} and {SENTENCE_END}, in lower case.",
+            )
 
     def _error(self, problem: str) -> InputError:
         # A broken last line is where the file was cut.

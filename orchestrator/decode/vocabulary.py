@@ -31,7 +31,7 @@ def prepare_search(
     That is mixed with `lm_text`, and with `lm` or the language model of the `first` model, to suit `dev`.
     """
     counts = Counter(word for words in text for word in words)
-    of_model = spelling.recased(first.words(), counts) if first else spelling.words_of(lm, counts)
+    of_model = spelling.recased(first.words(), counts) if first else spelling.words_of(lm, counts, whole=True)
     more = read_lm_text(options, spelling, counts)
     lexicon = spelling.lexicon([*counts, *with_text(of_model, more.counts() if more else {})])
     written = list(KeptWords(directory).write(lexicon, None if more else lm))

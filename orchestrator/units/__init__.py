@@ -60,12 +60,14 @@ class Spelling:
         """One that has as many of `words` as can be had."""
         return UNITS[self.units].lexicon(self, words)
 
-    def words_of(self, lm: Path | None, trained: Container[str]) -> dict[str, list[str]]:
+    def words_of(
+        self, lm: Path | None, trained: Container[str], *, whole: bool = False
+    ) -> dict[str, list[str]]:
         """A model's words as the transcripts would write them, the likeliest first.
 
         Each has the model's own forms of it, of which the search uses the first.
         """
-        return self.recased(ranked_words(lm) if lm else (), trained)
+        return self.recased(ranked_words(lm, whole=whole) if lm else (), trained)
 
     def recased(self, words: Iterable[str], trained: Container[str]) -> dict[str, list[str]]:
         return recased(words, self.case or "keep", self.turkic, trained)

@@ -77,7 +77,7 @@ def test_variants_read_alike(path, content):
             "lm: this is a KenLM binary",
         ),
         (b"ngram 1=3", b"ngram one", "lm:5: expected 'ngram 1=COUNT'"),
-        (b"-0.75 </s>\n", b"", "lm: </s> is not among the 1-grams"),
+        (b"</s>", b"</S>", "lm: </s> is not among the n-grams"),
         (b"-99 <s>", b"-99 <S>", "lm: <s> is not among the 1-grams"),
         (b"2=2", b"2=1", "lm:14: the header promises 1 2-grams, but 2 end here"),
         (b"ngram 2=2\n", b"", "lm:9: expected \\end\\, not \\2-grams:"),
@@ -112,6 +112,7 @@ ODD_MODELS = {
     "fewer": (MODEL.replace(b"1=3", b"1=4"), "lm:10: the header promises 4 1-grams, but 3 end here"),
     "positive": (MODEL.replace(b"-0.25", b"0.25"), "lm:8: 0.25 is above 0"),
     "no-unigram": (MODEL.replace(b"2=2", b"2=3").replace(b"-0.2 A", b"-1 A B\n-0.2 A"), "'B' is not among"),
+    "no-end-unigram": (MODEL.replace(b"-0.75 </s>", b"-2 B"), "'</s>' is not among"),
     "header": (MODEL.replace(b"ngram 1=3\nngram 2=2", b"ngram 2 = 2\nmade by me\nngram 1=3"), ""),
     "windows": (MODEL.replace(b"-99", b"-1.#INF"), ""),
 }
@@ -121,18 +122,27 @@ ODD_MODELS = {
 def test_what_is_odd_is_named_and_does_not_stop_the_reading(path, content, warning):
     path.write_bytes(content)
     check_arpa(path, problems := Problems())
-    assert sorted(ranked_words(path)) == ["</s>", "<s>", "A"]
+    assert sorted(ranked_words(path, whole=True)) == ["</s>", "<s>", "A", *["B"] * (b" B" in content)]
     assert [warning in str(each) for each in problems.warnings] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize("name", ODD_MODELS)
 def test_an_odd_model_gives_the_grammar_of_kaldis_arpa2fst(tmp_path, kaldi_env, name):
     (tmp_path / "lm").write_bytes(ODD_MODELS[name][0])
-    (tmp_path / "words").write_text("<eps> 0\nA 1\n#0 2\n<s> 3\n</s> 4\n")
+    (tmp_path / "words").write_text("<eps> 0\nA 1\nB 2\n#0 3\n<s> 4\n</s> 5\n")
     command = ["arpa2fst", "--disambig-symbol=#0", "--read-symbol-table=words", "lm", "G.fst"]
     subprocess.run(command, cwd=tmp_path, env=kaldi_env, check=True, capture_output=True)
     theirs = kaldifst.StdVectorFst.read(str(tmp_path / "G.fst"))
-    assert grammar_fst(tmp_path / "lm", {"A": 1}, 2).to_str() == theirs.to_str()
+    ours = grammar_fst(tmp_path / "lm", {"A": 1, "B": 2}, 3)
+    if b" B" in ODD_MODELS[name][0]:
+        # Kaldi goes on to remove the state after B, which only backs off, at no cost.
+        ours, theirs = (
+            sorted(arc for line in each.to_str().splitlines() if (arc := line.split()[2:]) != ["3", "0"])
+            for each in (ours, theirs)
+        )
+        assert ours == theirs and any(arc[:1] == ["2"] for arc in ours)
+    else:
+        assert ours.to_str() == theirs.to_str()
 
 
 def test_a_missing_file_is_named(tmp_path):
