@@ -33,6 +33,7 @@ class Experiment:
     """The experiment that `egs_dir` names. It holds the egs, and the train and dev features."""
 
     config = _Place("config.yaml")
+    config_as_written = _Place("stamps/config.yaml")
     environment = _Place("environment.json")
     stamps = _Place("stamps")
     run_plan = _Place("stamps/orders.json")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.base.console import say
-from orchestrator.base.files import PARTIAL_SUFFIX, is_partial
+from orchestrator.base.files import PARTIAL_SUFFIX, copy_file, is_partial
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
@@ -27,6 +27,7 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     outdated = [step.name for step in reversed(steps) if step.name in survey.pending]
     # A step that is no longer planned misses changes of the facts, so it cannot count as done.
     unplanned = set(stamps.names()) - {step.name for step in steps}
+    _keep_edited_config(experiment)
     if COMBINE in survey.pending and not pending_restore(experiment):
         # Training would start from them, or clean them up.
         _set_files_aside(experiment, doubtful_checkpoints(experiment))
@@ -52,6 +53,14 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
             path.unlink(missing_ok=True)
     # Last: from here on, every stamp and checkpoint that is left counts as made from the new facts.
     write_facts(experiment, survey.facts)
+
+
+def _keep_edited_config(experiment: Experiment) -> None:
+    """The run is about to write it anew, and training that is set aside has to keep its true options."""
+    config, written = experiment.config, experiment.config_as_written
+    if config.exists() and written.exists() and config.read_bytes() != written.read_bytes():
+        _set_files_aside(experiment, [config])
+        copy_file(written, config)
 
 
 def _remove_products(experiment: Experiment, names: Sequence[str]) -> None:

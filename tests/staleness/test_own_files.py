@@ -97,6 +97,14 @@ def test_an_edited_result_is_kept_and_made_again(run):
     assert contents(EXP / "previous") == {EXP / "previous/files/1/graph/lm.arpa": b"mine\n"}
 
 
+def test_an_edited_config_is_kept_and_does_not_pass_for_the_old_models(run):
+    written = (EXP / "config.yaml").read_text()
+    write(EXP / "config.yaml", written + "# mine\n")
+    run(stage="data")
+    assert (EXP / "previous/files/1/config.yaml").read_text().endswith("# mine\n")
+    assert (EXP / "previous/1/config.yaml").read_text() == written
+
+
 def test_a_file_where_korch_no_longer_writes_is_the_users(run):
     run(lm="data/lm.arpa")
     lm = shutil.copy("data/lm.arpa", EXP / "graph/lm.arpa")
