@@ -103,10 +103,11 @@ def _unlike_init_model(train: _Set, options: ResolvedOptions, config: FeatureCon
         trained = kind_of_model(start.description, read_model(network_file(start.path)).tensors)
     if not (unlike := mismatch(trained, kind_of_features(sample_features(train)) if ready else config.kind)):
         return None
-    advice = "Give the features that it was trained on, and name them with"
-    return _Fault(
-        f"init_model={start.path} {unlike}. {advice} feature_type={trained} feature_config=FILE.", True
+    problem = (
+        f"it seems that init_model={start.path} {unlike}. Give the features that it was trained on, with "
+        f"feature_type={trained} feature_config=FILE. If these are they, name their own kind and config so."
     )
+    return _Fault(problem, True)
 
 
 def _find_other_kind(

@@ -92,11 +92,15 @@ def find_model(
         raise InputError(path, None, f"{problem}. Give an experiment's directory, or one from korch export.")
     if not (mfcc_config or fbank_config):
         return model
-    if model.features:
-        raise KorchError(f"{path} knows how its features are computed. Leave the feature config out.")
     if mfcc_config and fbank_config:
         raise KorchError("there is an MFCC config and an fbank config. Give the one that training used.")
-    config = read_feature_config("mfcc" if mfcc_config else "fbank", Path(mfcc_config or fbank_config or ""))
+    own, named = model.features, Path(mfcc_config or fbank_config or "")
+    rate = (lambda: own.sample_rate) if own else None
+    config = read_feature_config("mfcc" if mfcc_config else "fbank", named, rate)
+    if own:
+        if config != own:
+            raise KorchError(f"{path} knows how its features are computed. Leave the feature config out.")
+        return model
     if config.logarithmic and (unlike := mismatch(trained := model.feature_kind(), config.kind)):
         # The user has named the kind, and the model's is only judged from its weights.
         warn(f"it seems that {path} {unlike}. If so, give its own config, with --{trained}-config.")

@@ -61,6 +61,7 @@ class Transcriber:
         """
         self._name = Path(model)
         self._model = find_model(self._name, best, mfcc_config, fbank_config, graph)
+        self._has_named_features = bool(mfcc_config or fbank_config)
         self._model.require_trust(trust_code)
         self._searcher = self._model.search.open(self._model.graph)
         with cpu_worker() as worker:
@@ -91,10 +92,12 @@ class Transcriber:
         utterances = read_data_dir(Path(path), needs_text=False)
         if not utterances[0].features:
             self._require_config()
-        elif unlike := mismatch(self._model.feature_kind(), kind_of_features(sample_features(utterances))):
+        elif not self._has_named_features and (
+            unlike := mismatch(self._model.feature_kind(), kind_of_features(sample_features(utterances)))
+        ):
             raise KorchError(
-                f"{Path(path, 'feats.scp')}: {self._name} {unlike}. Make them with the config of the "
-                "training data, or remove feats.scp."
+                f"{Path(path, 'feats.scp')}: it seems that {self._name} {unlike}. Make them with the "
+                "training data's config. If that is done, name it with --mfcc-config or --fbank-config."
             )
         ivectors = [Path(online_ivector_dir)] if online_ivector_dir else []
         if bool(ivectors) != bool(self._description.get("ivector_dim")):

@@ -108,7 +108,9 @@ def test_a_model_takes_no_features_of_the_other_kind(capsys):
     transcriber = Transcriber("out", mfcc_config=HIRES["feature_config"])
     assert len(transcriber.data_dir("audio")) == len(transcriber.data_dir("mfcc")) == 20
     with pytest.raises(KorchError, match=refusal):
-        transcriber.data_dir("fbank")
+        Transcriber("out").data_dir("fbank")
+    # The guess yields to who names the features.
+    assert len(transcriber.data_dir("fbank")) == 20
     with pytest.raises(KorchError, match=f"{refusal}.* feature_type=mfcc"):
         train(train="audio", init_model="on_mfcc", exp="tuned")
 
@@ -121,3 +123,4 @@ def test_an_nnet2_model_shows_its_kind_in_its_lda(config, other):
     assert kind_of_model(model.fields["network"], model.tensors) == config.kind
     with pytest.raises(KorchError, match="Give the features that it was trained on"):
         recipe.plan("tuned", other, init_model="exp/final.mdl").survey()
+    recipe.plan("tuned", other, init_model="exp/final.mdl", guess_feature_kind=False).survey()

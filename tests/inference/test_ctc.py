@@ -190,7 +190,9 @@ def test_mistakes_are_named(trained, transcriber, tmp_path):
     refused("between -1 and 1", transcriber.samples, np.full(9, 20000.0), 16000)
     refused("the rate is 0", transcriber.samples, np.zeros(9), 0)
     refused("nowhere: no such directory", Transcriber, "nowhere")
-    refused("knows how its features are computed", Transcriber, trained.exp, mfcc_config="conf")
+    other = trained.directory / "conf/mfcc.conf"
+    refused("knows how its features are computed", Transcriber, trained.exp, mfcc_config=other)
+    Transcriber(trained.exp, fbank_config=trained.directory / "conf/fbank.conf")
     (tmp_path / "early/stamps").mkdir(parents=True)
     refused("has not decoded its dev set", export_model, "early", "out")
     refused("already exists", export_model, trained.exp, ".")

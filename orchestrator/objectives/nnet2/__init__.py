@@ -71,6 +71,9 @@ class Nnet2Options(Section):
     online_ivector_dir: CommaList[UserPath] = option(
         [], "input", "Online i-vectors of all sets, separated by commas."
     )
+    guess_feature_kind: bool = option(
+        True, "input", "Whether to refuse an `init_model` that seems made for another kind of features."
+    )
     norm_vars: bool = option(False, "network", "Whether features are also divided by their deviation.")
     frames_per_eg: int = option(8, "train", "An epoch's pieces come in multiples of this.", ge=1, le=1000)
     shared_labels: int = option(

@@ -134,8 +134,11 @@ class KaldiRecipe(Sources):
             )
         stated, sample = cmvn_of_model(path), sample_features(self._sets[TRAIN])
         trained = kind_of_model({**model.shape, "norm_vars": self._own.norm_vars, **stated}, model.tensors)
-        if unlike := mismatch(trained, kind_of_features(sample)):
-            return f"it {unlike}. Give the features that it was trained on."
+        if self._own.guess_feature_kind and (unlike := mismatch(trained, kind_of_features(sample))):
+            return (
+                f"it seems that it {unlike}. Give the features that it was trained on. If these are they, "
+                "set guess_feature_kind=false."
+            )
         if stated:
             if (theirs := format_cmvn_opts(**stated)) != ours:
                 return (
