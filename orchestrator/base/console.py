@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
-transcripts: list[Path] = []
-"""Files that get each line too."""
+transcripts: list[str] = []
+"""Files that get each line too. Importing pathlib would slow each `korch run`."""
 
 
 def say(message: str) -> None:
@@ -14,7 +13,7 @@ def say(message: str) -> None:
     sys.stderr.write(f"korch: {message}\n")
     sys.stderr.flush()
     for path in transcripts:
-        with suppress(OSError), path.open("a", errors="backslashreplace") as stream:
+        with suppress(OSError), open(path, "a", errors="backslashreplace") as stream:
             stream.write(f"{message}\n")
 
 

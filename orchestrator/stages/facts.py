@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -148,8 +149,12 @@ def describe_change(fact: str, before: Facts, now: Facts) -> str:
 
 
 def _with_defaults(facts: Facts) -> Facts:
-    objective = facts.get("objective", OBJECTIVES.default)
-    return {**_settings(Options(objective=objective)), **facts}
+    return {**_default_settings(facts.get("objective", OBJECTIVES.default)), **facts}
+
+
+@cache
+def _default_settings(objective: str) -> Facts:
+    return _settings(Options(objective=objective))
 
 
 def _settings(options: Options) -> dict[str, Any]:

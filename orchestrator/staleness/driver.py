@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.console import say
+from orchestrator.base.heap import return_freed_memory
 from orchestrator.cluster.ledger import cancel_leftovers
 from orchestrator.cluster.queue import Site
 from orchestrator.errors import KorchError
@@ -109,8 +110,10 @@ class Driver:
             self.run.forget_corpus()
             if not self.pending:
                 self._held.close()
-            elif ledger:
-                self._held.enter_context(ledger.recorded(self.experiment))
+            else:
+                return_freed_memory()
+                if ledger:
+                    self._held.enter_context(ledger.recorded(self.experiment))
         trains = any(step.is_block for step in due)
         with Publisher(self.experiment, self.steps[REPORT], trains=trains) if due else nullcontext():
             yield

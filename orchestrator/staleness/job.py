@@ -56,7 +56,7 @@ def _logging(experiment: Experiment, name: str) -> Iterator[None]:
     """The rule's log has what the step said, and then what it wrote or why it failed."""
     log, start = experiment.step_log(name), time.monotonic()
     joblog.write_header(log, f"{name} of {experiment.root}, on {os.uname().nodename}")
-    transcripts.append(log)
+    transcripts.append(str(log))
     try:
         yield
     except BaseException as error:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.disk import require_space
-from orchestrator.base.heap import return_freed_memory
 from orchestrator.cluster.ledger import Ledger
 from orchestrator.corpus.formats import parts_of
 from orchestrator.errors import KorchError
@@ -156,7 +155,6 @@ class Run:
             self._problems,
             self._digests,
         )
-        return_freed_memory()
 
     def results(self) -> Iterator[str]:
         """For a run that has reached its target."""
