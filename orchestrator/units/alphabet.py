@@ -25,7 +25,7 @@ class CharacterOptions(Section):
 
 
 class Characters(Units):
-    sections = (CharacterOptions,)
+    sections: tuple[type[Section], ...] = (CharacterOptions,)
 
     def spelling(self, options: Options, text: TrainingText, base: Spelling) -> Spelling | None:
         path, is_literal = CharacterOptions.of(options).alphabet, options.tokenization == "literal"
