@@ -81,7 +81,7 @@ def test_oversubscribed_cores(train):
     with paced_run.hogs([core] * 3):
         status = train(pace={"spin": 0.12, "core": core}, frames=4000)
     assert status["cause"] == "core_wait" and "oversubscribed" in status["verdict"]
-    assert status["slot_seconds"]["compute"] == pytest.approx(4 * 0.12, rel=0.5)
+    assert 0.5 * 4 * 0.12 < status["slot_seconds"]["compute"] < status["slot_seconds"]["core_wait"]
 
 
 def test_a_gpu_held_by_another_process(train, tmp_path):
