@@ -89,7 +89,7 @@ def test_the_number_of_shards_and_the_bound_on_the_disk_change_no_word(tmp_path,
     ("damage", "message"),
     [
         (lambda text: text[:-30], "cut short. Copy it again"),
-        (lambda text: text.replace("</s>", "END"), "</s> is not among the 1-grams. Estimate"),
+        (lambda text: text.replace("</s>", "END"), "</s> is not among the n-grams. Estimate"),
         (
             lambda text: "mmap lm http://kheafield.com/code format version 5\n\0",
             "KenLM binary. Give the ARPA",
