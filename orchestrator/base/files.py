@@ -108,10 +108,10 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
 
 
 def read_record_or_empty(path: Path, version: int) -> dict[str, Any]:
-    """For an onlooker, who shows what there is."""
+    """For a file that can be done without, if it is missing or damaged."""
     try:
         return read_record(path, version)
-    except (FileNotFoundError, DamagedFileError):
+    except (FileNotFoundError, NotADirectoryError, DamagedFileError):
         return {}
 
 

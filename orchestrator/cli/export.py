@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from orchestrator.cli.model_flags import add_model_flags, model_flags
+from orchestrator.cli.flags import add_model_flags, model_flags
 
 
 def main(arguments: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""Options on the command line, in Kaldi's spelling or in Snakemake's."""
+"""Options on the command line, in Kaldi's spelling or in Snakemake's, and flags that commands share."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from orchestrator.errors import KorchError
 from orchestrator.recipe.template import template_root
@@ -106,3 +106,22 @@ class Machine:
 def is_list(path: Path) -> bool:
     """By its name alone, which serves to explain a mistake."""
     return path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--best", action="store_true", help="take the checkpoint with the best dev WER")
+    parser.add_argument("--graph", type=Path, metavar="DIR", help="for a chain model: where HCLG.fst is")
+    for kind in ("mfcc", "fbank"):
+        purpose = "for a model that was trained on a feats.scp: the Kaldi config that made it"
+        parser.add_argument(f"--{kind}-config", type=Path, metavar="FILE", help=purpose)
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="import the Python module that the model names, if it names one",
+    )
+
+
+def model_flags(given: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: getattr(given, name) for name in ("best", "mfcc_config", "fbank_config", "trust_code", "graph")
+    }

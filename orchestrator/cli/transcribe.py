@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.cli.flags import is_list
-from orchestrator.cli.model_flags import add_model_flags, model_flags
+from orchestrator.cli.flags import add_model_flags, is_list, model_flags
 
 
 def main(arguments: list[str]) -> int:

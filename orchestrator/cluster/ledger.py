@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.base.console import say
-from orchestrator.base.files import read_record, write_record
+from orchestrator.base.files import read_record_or_empty, write_record
 from orchestrator.base.wording import counted
 from orchestrator.cluster.queue import Queue, Site
 from orchestrator.cluster.scheduler import SchedulerError
-from orchestrator.errors import DamagedFileError
 from orchestrator.experiment.paths import Experiment
 
 FORMAT_VERSION = 1
@@ -49,9 +48,7 @@ class Ledger:
 
 def cancel_leftovers(experiment: Experiment) -> None:
     """The jobs of a run that died. Call it as the experiment's owner."""
-    try:
-        fields = read_record(_path(experiment), FORMAT_VERSION)
-    except (FileNotFoundError, DamagedFileError):
+    if not (fields := read_record_or_empty(_path(experiment), FORMAT_VERSION)):
         return
     # A copy of a running experiment must leave the original's jobs alone.
     if fields["place"] == _place(experiment):

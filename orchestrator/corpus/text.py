@@ -2,9 +2,9 @@
 
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain, filterfalse, pairwise
 from operator import attrgetter
 from typing import Literal, Self
 
@@ -46,6 +46,8 @@ _LEAST_UNSPACED = 0.25
 # Chinese that is cut into words has a space in about 0.6 of the gaps between characters, and Thai in 0.3.
 _MOST_SPACED_GAPS = 0.2
 _SAMPLED_SENTENCES = 1000
+# A stray `McDONALD` does not make a text one of mixed case.
+_SHARE_IN_ONE_CASE = 0.99
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,28 @@ def recase(text: str, case: Case, turkic: bool) -> str:
         text = text.translate(_TURKIC_CASE[case])
     # Python would leave the dot of a dotted capital I as an accent.
     return compose(text.upper() if case == "upper" else text.replace("\u0130", "i").lower())
+
+
+def case_of(vocabulary: Iterable[str]) -> Case:
+    """`keep` stands for mixed case, and for a script that has none."""
+    cased = [word for word in filterfalse(is_marker, vocabulary) if word.lower() != word.upper()]
+    if sum(map(str.isupper, cased)) > _SHARE_IN_ONE_CASE * len(cased):
+        return "upper"
+    return "lower" if sum(map(str.islower, cased)) > _SHARE_IN_ONE_CASE * len(cased) else "keep"
+
+
+def recased(
+    words: Iterable[str], case: Case, turkic: bool, exempt: Container[str] = ()
+) -> dict[str, list[str]]:
+    """By their form in that case, the words. One that has the form already comes first."""
+    forms: dict[str, list[str]] = {}
+    for word in words:
+        form = recase(word, case, turkic)
+        if form == word or word in exempt or is_marker(word):
+            forms.setdefault(word, []).insert(0, word)
+        else:
+            forms.setdefault(form, []).append(word)
+    return forms
 
 
 def is_marker(word: str) -> bool:

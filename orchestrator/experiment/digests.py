@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -12,8 +11,8 @@ from typing import TypeVar
 import xxhash
 
 from orchestrator.base.console import say
-from orchestrator.base.files import digest_file, read_record, write_record
-from orchestrator.errors import DamagedFileError, KorchError
+from orchestrator.base.files import digest_file, read_record_or_empty, write_record
+from orchestrator.errors import KorchError
 
 FORMAT_VERSION = 1
 
@@ -49,9 +48,8 @@ class Digests:
     def __init__(self, path: Path | None = None) -> None:
         """`path` remembers them from one run to the next."""
         self._path = path
-        self._known: dict[str, str] = {}
-        with suppress(FileNotFoundError, NotADirectoryError, DamagedFileError):
-            self._known = read_record(path, FORMAT_VERSION)["digests"] if path else {}
+        stored = read_record_or_empty(path, FORMAT_VERSION) if path else {}
+        self._known: dict[str, str] = stored.get("digests", {})
         self._used: dict[str, str] = {}
         self._unsettled: dict[str, str] = {}
 

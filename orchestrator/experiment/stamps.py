@@ -8,14 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.base.files import (
-    digest_file,
-    read_record,
-    sync_directory,
-    write_record,
-)
-from orchestrator.errors import DamagedFileError
+from orchestrator.base.files import digest_file, read_record_or_empty, sync_directory, write_record
 from orchestrator.experiment.digests import Digests, identity
+from orchestrator.experiment.migrate import migrate_facts
 from orchestrator.experiment.paths import Experiment
 
 FORMAT_VERSION = 1
@@ -24,6 +19,10 @@ FORMAT_VERSION = 1
 GRAPH, SCHEDULE, LAST_BLOCK = "graph", "train.schedule", "train.last"
 
 _SUFFIX, _RETIRED_SUFFIX = ".done", ".retired"
+# Without the facts, nothing that was trained could be trusted again, so they are stored twice.
+_FACT_FILES = ("facts.json", "facts.copy.json")
+
+Facts = Mapping[str, Any]
 
 
 def step_name(kind: str, name: str, *part: object) -> str:
@@ -53,10 +52,8 @@ class Stamps:
         return [path.name.removesuffix(self._suffix) for path in self.directory.glob(f"*{self._suffix}")]
 
     def read(self, step: str) -> Stamp | None:
-        try:
-            return Stamp(**read_record(self.path(step), FORMAT_VERSION))
-        except (FileNotFoundError, DamagedFileError):
-            return None
+        fields = read_record_or_empty(self.path(step), FORMAT_VERSION)
+        return Stamp(**fields) if fields else None
 
     def write(self, step: str, products: Iterable[Path], notes: Mapping[str, Any]) -> None:
         listed = {
@@ -102,3 +99,15 @@ class Stamps:
             if identity(path.stat()) != written["identity"] and digests.of([path])[path] != written["digest"]:
                 return f"{path} is damaged"
         return None
+
+
+def read_facts(experiment: Experiment) -> dict[str, Any] | None:
+    for name in _FACT_FILES:
+        if fields := read_record_or_empty(experiment.stamps / name, FORMAT_VERSION):
+            return migrate_facts(fields["facts"])
+    return None
+
+
+def write_facts(experiment: Experiment, facts: Facts) -> None:
+    for name in _FACT_FILES:
+        write_record(experiment.stamps / name, FORMAT_VERSION, {"facts": facts})

@@ -1,4 +1,4 @@
-"""All that it takes to transcribe, as found in an experiment or in an exported directory."""
+"""All that it takes to transcribe, as found in an experiment or an export; and making an export."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from orchestrator.base.console import warn
-from orchestrator.base.files import digest_file, read_record, write_record
+from orchestrator.base.files import PARTIAL_SUFFIX, digest_file, read_record, write_record
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
@@ -18,6 +18,7 @@ from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
 from orchestrator.features.kinds import kind_of_model, mismatch
 from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
+from orchestrator.inference.onnx_file import write_onnx
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.recipe.init_model import EXPORTED_NETWORK
 
@@ -105,6 +106,35 @@ def find_model(
         # The user has named the kind, and the model's is only judged from its weights.
         warn(f"it seems that {path} {unlike}. If so, give its own config, with --{trained}-config.")
     return replace(model, features=config)
+
+
+def export_model(
+    experiment: AnyPath,
+    directory: AnyPath,
+    *,
+    onnx: bool = False,
+    best: bool = False,
+    mfcc_config: AnyPath | None = None,
+    fbank_config: AnyPath | None = None,
+    trust_code: bool = False,
+    graph: AnyPath | None = None,
+) -> None:
+    """`directory` must be new or empty, and is filled whole or not at all. See `Transcriber` for the rest."""
+    model = find_model(Path(experiment), best, mfcc_config, fbank_config, graph)
+    if onnx:
+        model.require_trust(trust_code)
+    target = Path(directory).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise KorchError(f"{directory} already exists. Give a new directory, or remove that one.")
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+    partial.mkdir(parents=True)
+    try:
+        model.write(partial)
+        if onnx:
+            write_onnx(model.network, partial / "model.onnx")
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _from_experiment(experiment: Experiment, best: bool) -> Model:

@@ -11,18 +11,16 @@ from typing import Any
 
 from orchestrator.base.console import warn
 from orchestrator.base.heap import without_cycles
-from orchestrator.corpus.case import case_of
 from orchestrator.corpus.formats import parts_of, read_set, set_name
 from orchestrator.corpus.holdout import hold_out
 from orchestrator.corpus.problems import Problems, collecting
 from orchestrator.corpus.sampling import sample_of
-from orchestrator.corpus.text import TextForm
+from orchestrator.corpus.text import TextForm, case_of
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
-from orchestrator.experiment.stamps import step_name
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts, step_name
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
 from orchestrator.options import Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config

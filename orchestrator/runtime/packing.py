@@ -1,17 +1,48 @@
-"""Graphs with pdfs on their arcs, and the arrays in which the forward-backward kernel reads them."""
+"""Graphs of units or of pdfs, and the arrays in which the forward-backward kernel reads them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from orchestrator.base.tensors import Array
-from orchestrator.runtime.unit_graph import PDFS_PER_UNIT, UnitGraph
 
+PDFS_PER_UNIT = 2
+START = -1
 INITIAL, FINAL, LOOP, LEAK = range(4)
 """The rows of `state_weights`. Only a denominator has the last."""
 BUNDLE = 8
 """The arcs of a denominator that one thread adds up."""
+
+
+@dataclass(frozen=True)
+class UnitGraph:
+    """Each state is a unit: a path reads its first pdf on entering, and its second for each frame it stays.
+
+    Staying and leaving are equally likely, which gives all paths the same factor, so that is left out.
+    Weights are log-probabilities.
+    """
+
+    units: Array
+    initial: Array
+    final: Array
+    sources: Array
+    targets: Array
+    weights: Array
+
+    @classmethod
+    def of(
+        cls, units: Sequence[int], arcs: Sequence[tuple[int, int, float]], final: dict[int, float]
+    ) -> Self:
+        """An arc is a source, a target and a weight. Paths begin with those whose source is -1."""
+        table = np.array(arcs, np.float64)
+        sources, targets = table[:, :2].astype(np.int64).T
+        inner = sources != START
+        ends = np.full((2, len(units)), -np.inf)
+        np.logaddexp.at(ends[0], targets[~inner], table[~inner, 2])
+        ends[1, list(final)] = list(final.values())
+        return cls(np.array(units), ends[0], ends[1], sources[inner], targets[inner], table[inner, 2])
 
 
 class Graph(NamedTuple):

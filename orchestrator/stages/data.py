@@ -13,7 +13,7 @@ from orchestrator.corpus.data_dir import write_data_dir
 from orchestrator.experiment.digests import ChangedError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.pins import Pinned
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.options import Options
 from orchestrator.recipe.resolve import read_inputs
 from orchestrator.registry import UNITS

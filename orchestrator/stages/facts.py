@@ -11,7 +11,7 @@ from orchestrator.corpus.sources import is_pipe
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN
-from orchestrator.experiment.stored_facts import Facts
+from orchestrator.experiment.stamps import Facts
 from orchestrator.features.config import FeatureConfig
 from orchestrator.networks.user.source import is_user_module, source_digest
 from orchestrator.options import Options, names_in, option_fields, show, unused_by

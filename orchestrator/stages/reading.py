@@ -12,7 +12,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.experiment.digests import ChangedError, Digests, digest_lines
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.pins import write_pins
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.options import Options
 from orchestrator.recipe.init_model import network_file
 from orchestrator.recipe.resolve import Inputs

@@ -7,8 +7,7 @@ from pathlib import Path
 from orchestrator.errors import KorchError
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
-from orchestrator.experiment.stamps import Stamps, step_name
-from orchestrator.experiment.stored_facts import Facts, read_facts
+from orchestrator.experiment.stamps import Facts, Stamps, read_facts, step_name
 from orchestrator.options import Options
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import SETS, describe_change, differences

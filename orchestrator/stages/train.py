@@ -13,8 +13,7 @@ from orchestrator.base.heap import keep_freed_memory
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps, read_facts
 from orchestrator.options import Options, names_in
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA

@@ -9,7 +9,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.experiment.last_run import stored_plan
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stored_facts import Facts
+from orchestrator.experiment.stamps import Facts
 from orchestrator.options import Options, show
 from orchestrator.stages import facts
 from orchestrator.stages.facts import describe_change

@@ -12,8 +12,7 @@ from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import GRAPH, Stamps
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import GRAPH, Stamps, read_facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE

@@ -27,8 +27,7 @@ from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.last_run import stored_plan
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stamps import Stamps
-from orchestrator.experiment.stored_facts import Facts, read_facts
+from orchestrator.experiment.stamps import Facts, Stamps, read_facts
 from orchestrator.monitor.run_state import record_ending
 from orchestrator.options import Options
 from orchestrator.recipe.autotune import Fit

@@ -7,8 +7,7 @@ from orchestrator.base.files import copy_file, link_file, sync_directory
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
-from orchestrator.experiment.stamps import LAST_BLOCK, SCHEDULE, Stamps
-from orchestrator.experiment.stored_facts import Facts, read_facts
+from orchestrator.experiment.stamps import LAST_BLOCK, SCHEDULE, Facts, Stamps, read_facts
 from orchestrator.stages import facts
 from orchestrator.stages.egs import EGS, example_facts
 from orchestrator.stages.facts import differences, is_setting

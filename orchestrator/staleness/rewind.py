@@ -11,8 +11,7 @@ from orchestrator.base.files import PARTIAL_SUFFIX, copy_file, is_partial
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
-from orchestrator.experiment.stamps import Stamps, step_name
-from orchestrator.experiment.stored_facts import write_facts
+from orchestrator.experiment.stamps import Stamps, step_name, write_facts
 from orchestrator.stages.step import Step
 from orchestrator.stages.train import COMBINE
 from orchestrator.staleness.own_files import doubtful_checkpoints

@@ -10,8 +10,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, Stamp, Stamps
-from orchestrator.experiment.stored_facts import Facts, read_facts
+from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, Facts, Stamp, Stamps, read_facts
 from orchestrator.options import STAGES, Options, names_in
 from orchestrator.stages.data import DATA
 from orchestrator.stages.facts import PATHS, describe_change, differences, is_setting

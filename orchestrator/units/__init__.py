@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.corpus.arpa import ranked_words
-from orchestrator.corpus.case import recased
-from orchestrator.corpus.text import Case
+from orchestrator.corpus.text import Case, recased
 from orchestrator.corpus.utterance import Corpus, Utterance
 from orchestrator.options import Options, Part
 from orchestrator.registry import UNITS

@@ -7,9 +7,8 @@ from functools import cached_property
 from itertools import filterfalse, islice
 from pathlib import Path
 
-from orchestrator.base.files import read_record, write_record, write_text
+from orchestrator.base.files import read_record_or_empty, write_record, write_text
 from orchestrator.corpus.text import is_marker
-from orchestrator.errors import DamagedFileError
 from orchestrator.units import Spelling
 from orchestrator.units.lexicon import Lexicon
 from orchestrator.units.lm_words import with_text
@@ -153,11 +152,8 @@ def write_guesses(path: Path, entries: Mapping[str, Phones]) -> None:
 
 def recall_guesses(record: Path, conditions: str) -> dict[str, Phones]:
     """Those that were trained on. Another word in the lexicon could change them, and so outdate the model."""
-    try:
-        fields = read_record(record, FORMAT_VERSION)
-    except (FileNotFoundError, DamagedFileError):
-        return {}
-    guesses = fields["guesses"] if fields["conditions"] == conditions else {}
+    fields = read_record_or_empty(record, FORMAT_VERSION)
+    guesses = fields["guesses"] if fields.get("conditions") == conditions else {}
     return {word: tuple(phones) for word, phones in guesses.items()}
 
 

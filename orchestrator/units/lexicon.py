@@ -9,10 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from orchestrator.corpus.case import recased
 from orchestrator.corpus.lines import encoding_fault, read_lines, read_whole_lines
 from orchestrator.corpus.problems import Problem, Problems
-from orchestrator.corpus.text import Case, compose, is_marker, recase
+from orchestrator.corpus.text import Case, compose, is_marker, recase, recased
 from orchestrator.corpus.utterance import Corpus
 from orchestrator.errors import InputError, KorchError
 from orchestrator.options import Options, Section, option

@@ -1,6 +1,6 @@
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import read_facts, write_facts
+from orchestrator.experiment.stamps import read_facts, write_facts
 from orchestrator.recipe.config_file import read_config
 
 

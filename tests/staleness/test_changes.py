@@ -9,8 +9,7 @@ import pytest
 import soundfile
 
 from orchestrator.errors import KorchError
-from orchestrator.experiment.stamps import Stamps
-from orchestrator.experiment.stored_facts import write_facts
+from orchestrator.experiment.stamps import Stamps, write_facts
 from orchestrator.options import STAGES
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run

@@ -10,7 +10,7 @@ from orchestrator.egs.index import read_egs
 from orchestrator.errors import InputError
 from orchestrator.experiment import migrate
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import read_facts, write_facts
+from orchestrator.experiment.stamps import read_facts, write_facts
 from orchestrator.inference import export_model
 from orchestrator.units import g2p
 from tests.units.spelling_rules import as_lines, make_up, pronounce

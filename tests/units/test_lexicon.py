@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.corpus.case import case_of
+from orchestrator.corpus.text import case_of
 from orchestrator.errors import InputError
 from orchestrator.units.lexicon import read_lexicon
 

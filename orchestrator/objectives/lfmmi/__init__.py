@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import TRAIN, Experiment, lender_of
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.objectives import Description, EgsEstimate, Objective, Sources, Texts
 from orchestrator.options import Options, Section, option
 from orchestrator.units import SILENCE_NAME

@@ -14,7 +14,7 @@ from orchestrator.base.tensors import Array, read_tensors, write_tensors
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, Choice, PhoneLm, Phones, with_pauses, word_choices
 from orchestrator.objectives.lfmmi.tree import Tree
-from orchestrator.runtime.unit_graph import START, UnitGraph
+from orchestrator.runtime.packing import START, UnitGraph
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1

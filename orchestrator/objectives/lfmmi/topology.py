@@ -10,7 +10,7 @@ from orchestrator.decode.graph import MOST_EXACT_UNITS, Topology
 from orchestrator.decode.symbols import EPSILON, pdf_symbol, word_start_label
 from orchestrator.objectives.lfmmi.phone_lm import SILENCE
 from orchestrator.objectives.lfmmi.tree import Tree
-from orchestrator.runtime.unit_graph import PDFS_PER_UNIT
+from orchestrator.runtime.packing import PDFS_PER_UNIT
 
 
 def topology_of(tree: Tree) -> Topology:

@@ -9,7 +9,7 @@ from typing import Self
 
 from orchestrator.objectives.lfmmi import ChainOptions
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE, PhoneLm, word_choices
-from orchestrator.runtime.unit_graph import PDFS_PER_UNIT
+from orchestrator.runtime.packing import PDFS_PER_UNIT
 from orchestrator.units import SILENCE_NAME
 from orchestrator.units.lexicon import Lexicon
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from orchestrator.corpus.cmvn_opts import cmvn_of_model
 from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import Experiment
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.networks import NetworkSpec
 from orchestrator.objectives import Description, EgsEstimate, Objective, Sources
 from orchestrator.objectives.nnet2.splicing import parse_splice_indexes

@@ -13,7 +13,7 @@ from orchestrator.corpus.lines import read_lines
 from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.digests import Digests, digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
-from orchestrator.experiment.stored_facts import read_facts
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.features.extract import matrix_shape
 from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.kaldi.alignments import alignment_files
