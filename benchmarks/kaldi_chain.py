@@ -2,9 +2,11 @@
 
 usage: python -m benchmarks.kaldi_chain [REPEATS]
 
-Both start from one 0.mdl, and read, shuffle and train on one archive, on one thread. The time is CPU time.
-korch's leaves out the import of torch, which a worker pays once in a run. nnet3-chain-compute-prob then gives
-both models' objective on 30 held-out utterances.
+Both start from one model, and read, shuffle and train on one archive, on one thread. The time is CPU time.
+nnet3-chain-compute-prob then gives both models' objective on 30 held-out utterances.
+
+korch trains the start model for one job, which is not timed. The first steps from a fresh network are
+chaotic, and a worker starts only once in a run.
 """
 
 import os
@@ -38,8 +40,13 @@ from orchestrator.train import job
 from orchestrator.train.tasks import InitTask, TrainTask
 from tests.objectives.nnet3.networks import make_egs, run, tdnnf
 
-MINIBATCH, RATE = 64, 0.002
+MINIBATCH, RATE = 64, 0.001
 CHAIN_FLAGS = "--xent-regularize=0.1 --leaky-hmm-coefficient=0.1"
+
+
+class _SilentContext(JobContext):
+    def log(self, line: str) -> None:
+        pass
 
 
 class Jobs:
@@ -64,27 +71,26 @@ class Jobs:
     def has_bf16(self) -> bool:
         return self._worker.device.fastest_precision() == "bf16"
 
+    def warm_up(self, precision: str) -> float:
+        """Trains the model that all start from, and gives its held-out objective."""
+        _, objective = self.in_korch(precision)
+        (self._directory / "end.mdl").replace(self._directory / "0.mdl")
+        return objective
+
     def in_korch(self, precision: str) -> tuple[float, float]:
         """Frames a CPU-second, and the held-out objective."""
-        own = self._directory.joinpath
-        settings = {
-            "xent_regularize": 0.1,
-            "leaky_hmm_coefficient": 0.1,
-            "num_chunk_per_minibatch": MINIBATCH,
-        }
-        options = Options(objective="nnet3", exp=self._directory, seed=next(self._seeds), **settings)
+        own, seed, context = self._directory.joinpath, next(self._seeds), _SilentContext()
+        settings = {"xent_regularize": 0.1, "leaky_hmm_coefficient": 0.1, "seed": seed}
+        options = Options(objective="nnet3", exp=own(), num_chunk_per_minibatch=MINIBATCH, **settings)
         places = {"options": options, "egs": own("egs"), "features": own("none")}
-        job.initialise(self._worker, InitTask(**places, output=own("start")), JobContext())
+        job.initialise(self._worker, InitTask(**places, output=own("start")), context)
         row = {"learning_rate": RATE, "minibatch": MINIBATCH, "pieces_per_epoch": 3, "progress": 0.5}
-        files = {"model": own("start"), "output": own("end"), "parent": ""}
+        files = {"model": own("start"), "output": own("end"), "parent": str(seed)}
         began = time.process_time()
-        result = job.train(
-            self._worker, TrainTask(**places, **row, **files, precision=precision), JobContext()
-        )
+        result = job.train(self._worker, TrainTask(**places, **row, **files, precision=precision), context)
         seconds = time.process_time() - began
-        own("end.mdl").write_bytes(
-            with_tensors(read_nnet3(own("0.mdl")), read_model(own("end")).tensors).encode()
-        )
+        trained = with_tensors(read_nnet3(own("0.mdl")), read_model(own("end")).tensors)
+        own("end.mdl").write_bytes(trained.encode())
         return result["work"] / seconds, self._held_out("end.mdl")
 
     def in_kaldi(self) -> tuple[float, float]:
@@ -108,11 +114,11 @@ def main(repeats: int = 3) -> Comparison:
     with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
         jobs = Jobs(Path(scratch))
         precisions = ["bf16", "fp32"] if jobs.has_bf16() else ["fp32"]
+        details = {"held-out objective at the start": f"{jobs.warm_up(precisions[0]):.4f}"}
         contestants = {f"korch, {each}": partial(jobs.in_korch, each) for each in precisions}
         names = [*contestants, "nnet3-chain-train"]
         results = dict(zip(names, alternate(repeats, *contestants.values(), jobs.in_kaldi), strict=True))
     speeds = {name: [speed for speed, _ in runs] for name, runs in results.items()}
-    details = {}
     for name, runs in results.items():
         objectives = [round(objective, 4) for _, objective in runs]
         details[f"held-out objective, {name}"] = (
