@@ -9,6 +9,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.features.extract import matrix_shape
 from orchestrator.recipe.resolve import ResolvedOptions, needs_download
+from orchestrator.registry import OBJECTIVES
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
 from orchestrator.slots.pool import Job, SlotRequest
@@ -31,6 +32,11 @@ class Cost(NamedTuple):
 
 class Forecast:
     def __init__(self, options: ResolvedOptions, cores: int | None, gpus: int | None) -> None:
+        if not OBJECTIVES[options.objective].has_corpus:
+            raise KorchError(
+                f"a plan is made from a corpus, and objective={options.objective} reads none. "
+                "Start the run, and see `korch status` for the time that is left."
+            )
         if needs_download(options):
             raise KorchError(
                 f"the corpus of recipe {options.recipe} has yet to be downloaded, and a plan changes "

@@ -110,7 +110,11 @@ class ChainProject(Project):
             self.env["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
 
     def command(self, *flags, cores):
-        changes = {"use-gpu": "yes", "precision": None, "trainer.num-epochs": 8} if ON_GPU else {}
+        changes = (
+            {"use-gpu": "yes", "precision": None, "wer-every": None, "trainer.num-epochs": 8}
+            if ON_GPU
+            else {}
+        )
         changes = {"trainer.num-epochs": 3, "stage": None if self.records() else 0} | changes
         return [*KORCH, "chain", *arguments(changes), *flags, f"--cores={cores}"]
 

@@ -19,7 +19,7 @@ from orchestrator.kaldi.nnet3.cegs import Entry, read_entries
 from orchestrator.kaldi.nnet3.model import read_nnet3
 from orchestrator.kaldi.nnet3.nodes import XENT
 from orchestrator.kaldi.nnet3.weights import describe, tensors_of
-from orchestrator.networks.base import Network
+from orchestrator.networks.base import Dropout, Network
 from orchestrator.objectives.nnet3 import Nnet3Options
 from orchestrator.objectives.nnet3.batches import grouped, read_chunks, shuffled
 from orchestrator.objectives.nnet3.inputs import (
@@ -39,6 +39,7 @@ from orchestrator.objectives.nnet3.update import Nnet3Sgd
 from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.runtime.forward_backward import Denominator
 from orchestrator.runtime.minibatch import Minibatch, read_ahead
+from orchestrator.runtime.noise import Noise
 from orchestrator.runtime.worker_state import WorkerState, load, to_host
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.criterion import Criterion, Model
@@ -153,26 +154,38 @@ def combine(worker: WorkerState, task: CombineTask, context: JobContext) -> dict
         assert isinstance(network, Nnet3Network)
         minibatches = list(Archives(worker, task, network).whole(name=COMBINATION))
 
-        def objective(weights: Mapping[str, Array]) -> float:
-            # Batch-norm takes each minibatch's own statistics. With no noise given, nothing is masked.
-            load(network.train().state_dict(), weights)
-            with network.gathering_statistics():
-                frames, total, l2, _ = _sums(network, minibatches, context)
-            return (total + l2) / frames if math.isfinite(total) else -math.inf
-
         objectives: dict[int, float] = {}
         for size, mean in _means(task.models, own.max_objective_evaluations):
-            objectives[size] = objective(mean)
+            # Batch-norm takes each minibatch's own statistics. With no noise given, nothing is masked.
+            load(network.train().state_dict(), mean)
+            frames, total, l2, _ = _sums(network, minibatches, context)
+            objectives[size] = (total + l2) / frames if math.isfinite(total) else -math.inf
             context.log(f"The mean of the last {size} models has the objective {objectives[size]:g}")
             if size == max(objectives, key=objectives.__getitem__):
-                best = {name: each.copy() for name, each in to_host(network.state_dict()).items()}
-                count = size
+                best, count = {name: each.copy() for name, each in mean.items()}, size
+        load(network.state_dict(), best)
+        network.set_dropout(dropout_at(own.dropout_schedule, 1))
+        _renew_statistics(network, minibatches, task.options.seed, context)
+        best = to_host(network.state_dict())
         context.log(
             f"Combining {count} nnets, objective function changed from {objectives[1]:g} "
             f"to {objectives[count]:g}"
         )
     write_model(task.output, best, {**newest.fields, "combined": count}, durable=True)
     return {"models": count}
+
+
+@torch.no_grad()
+def _renew_statistics(
+    network: Nnet3Network, minibatches: Iterable[ChunkMinibatch], seed: int, context: JobContext
+) -> None:
+    """Under SpecAugment's masks, as in Kaldi: the weights have learnt to go with those statistics."""
+    first = 0
+    with network.gathering_statistics():
+        for part in (part for whole in minibatches for part in whole.split(context.splits)):
+            rows = range(first, first := first + len(part.features))
+            network(part.features, None, Dropout(0, Noise(part.output_frames.new_tensor(seed), rows)))
+            context.heartbeat()
 
 
 def _means(models: list[Path], most: int) -> Iterator[tuple[int, dict[str, Array]]]:

@@ -134,9 +134,9 @@ def export(context: Context) -> list[Path]:
     }
     for name, number in numbers.items():
         write_text(root / name, f"{number}\n")
-    for source in (egs.directory / name for name in _EGS_PROPERTIES):
-        if source.is_file():
-            shutil.copyfile(source, root / source.name)
+    # They go with their model: an `online_cmvn` that stayed would mislead the next one's decoder.
+    sources = filter(Path.is_file, map(egs.directory.joinpath, _EGS_PROPERTIES))
+    copies = [shutil.copyfile(source, root / source.name) for source in sources]
     write_accuracy_report(experiment)
     with atomic_writer(experiment.kaldi_model) as stream:
         stream.write(model.encode())
@@ -146,4 +146,4 @@ def export(context: Context) -> list[Path]:
             # Recipes spread them over several disks, with links.
             archive.resolve().unlink(missing_ok=True)
             archive.unlink(missing_ok=True)
-    return [experiment.kaldi_model]
+    return [experiment.kaldi_model, *map(root.joinpath, numbers), *copies]

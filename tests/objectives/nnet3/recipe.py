@@ -23,6 +23,7 @@ TINY = {
     "trainer.optimization.initial-effective-lrate": 0.002,
     "trainer.optimization.final-effective-lrate": 0.001,
     "use-gpu": "no",
+    "wer-every": 0,
     "precision": "fp32",
 }
 

@@ -11,7 +11,7 @@ import kaldiio
 import numpy as np
 import pytest
 
-from orchestrator.cli import status
+from orchestrator.cli import plan, status
 from orchestrator.cli.chain_script import read_script_call
 from orchestrator.errors import KorchError
 from orchestrator.inference import Transcriber, export_model
@@ -72,6 +72,15 @@ def test_kaldi_finds_the_objective_that_korch_logs(trained, kaldi, tmp_path):
     assert final > first + 0.02
 
 
+def test_the_final_statistics_are_gathered_under_the_masks_as_kaldis_are(trained, kaldi, tmp_path):
+    """Without masks, the normalised features would have a variance of 1."""
+    kaldi(f"""nnet3-chain-merge-egs --minibatch-size=1:64 ark:{trained}/egs/combine.cegs ark:- |
+        nnet3-chain-combine --use-gpu=no {trained}/den.fst {trained}/final.mdl ark:- renewed""")
+    own, kaldis = (read_nnet3(path).components for path in (trained / "final.mdl", tmp_path / "renewed"))
+    np.testing.assert_allclose(own["batchnorm0"]["StatsVar"], kaldis["batchnorm0"]["StatsVar"], rtol=1e-3)
+    assert max(each["delta"]["StatsVar"][:40].mean() for each in (own, kaldis)) < 0.85
+
+
 def test_a_stopped_run_carries_on_and_a_stage_redoes_to_the_same_bits(trained, brought):
     train(brought, FROM_0 | {"exit-stage": 2})
     assert not (EXP / "final.mdl").exists()
@@ -95,10 +104,10 @@ def test_muon_trains_kaldis_network(brought):
 def test_the_schedule_is_train_pys(chain_an4, brought):
     changes = {"trainer.num-epochs": 2.0, "trainer.optimization.final-effective-lrate": 0.0002}
     changes |= {"trainer.optimization.num-jobs-initial": 2, "trainer.optimization.num-jobs-final": 3}
-    plan = plan_chain(resolve_options(read_script_call(arguments(changes)).values), Amounts(5, 250_000))
+    made = plan_chain(resolve_options(read_script_call(arguments(changes)).values), Amounts(5, 250_000))
     expected = re.findall(r"Jobs: (\d+) .* lr: (\S+)", (chain_an4 / "expected/schedule.txt").read_text())
-    assert [(str(row.jobs), f"{row.learning_rate:.6f}") for row in plan.schedule] == expected
-    assert list(plan.late) == list(range(7, 13))
+    assert [(str(row.jobs), f"{row.learning_rate:.6f}") for row in made.schedule] == expected
+    assert list(made.late) == list(range(7, 13))
 
 
 @pytest.mark.parametrize(
@@ -132,6 +141,11 @@ def test_options_without_effect_say_so(brought):
     ]
 
 
+def test_a_plan_is_refused(brought):
+    with pytest.raises(KorchError, match="a plan is made from a corpus"):
+        plan.main(["objective=nnet3", f"exp={EXP}"])
+
+
 def test_kaldis_own_model_is_not_overwritten(brought):
     (EXP / "final.mdl").write_text("Kaldi's")
     with pytest.raises(KorchError, match=r"did not write exp/chain/final\.mdl"):
@@ -153,7 +167,7 @@ def early(brought, chain_an4, tdnn):
     config = EXP / "configs/final.config"
     config.write_text(config.read_text().replace("exp/chain/tdnn/", f"{EXP}/"))
     (script := Path("steps/nnet3/chain/get_egs.sh")).parent.mkdir(parents=True)
-    script.write_text('#!/bin/bash\necho "$@" >>calls; cp -rT made/egs "${@: -1}"')
+    script.write_text('#!/bin/bash\necho "$@" >>calls; rm -rf "${@: -1}"; cp -rT made/egs "${@: -1}"')
     script.chmod(0o755)
     for name in ("feats.scp", "final.mdl", "lat.1.gz"):
         Path("made", name).touch()
@@ -170,7 +184,9 @@ def test_missing_kaldi_is_named(brought, early, monkeypatch):
 def test_the_early_stages_run_once_and_an_input_model_trains_further(brought, early, tdnn, kaldi_env):
     Path("path.sh").write_text(f"export PATH={Path(sys.executable).parent}:{kaldi_env['PATH']}")
     short = early | {"trainer.num-epochs": 0.4, "egs.chunk-width": "140,100,60"}
+    (marker := Path("made/egs/online_cmvn")).touch()
     train(brought, short)
+    assert (EXP / marker.name).exists()
     assert (EXP / "den.fst").read_bytes() == (tdnn / "den.fst").read_bytes()
     assert run(f"nnet3-am-info {EXP}/0.mdl", ".", kaldi_env) == run(
         f"nnet3-am-info {tdnn}/0.mdl", ".", kaldi_env
@@ -179,7 +195,9 @@ def test_the_early_stages_run_once_and_an_input_model_trains_further(brought, ea
     # As train.py does by default, it has removed the archives, which a finished run does not need.
     assert not (EXP / "egs/cegs.1.ark").exists() and train(brought, short) == []
     scratch = objective_in(EXP / "log/compute_prob_valid.final.log")
+    marker.unlink()
     train(brought, short | {"trainer.input-model": tdnn / "final.mdl"})
+    assert not (EXP / marker.name).exists()
     assert objective_in(EXP / "log/compute_prob_valid.final.log") > scratch + 0.2
     assert (EXP / "previous/1/final.mdl").exists()
 
