@@ -36,6 +36,12 @@ class AdamSpec(MuonSpec):
 
 class NaturalSgdOptions(Section):
     max_change_per_sample: float = option(0.075, "train", "Caps a layer's change. 0 is off.", ge=0)
+    max_relative_change: float = option(
+        0.03,
+        "train",
+        "Caps the part of a hidden layer's step that the examples share, relative to its weights. 0 is off.",
+        ge=0,
+    )
     alpha: float = option(4.0, "train", "Natural gradient: the smoothing of its estimate.", gt=0)
     num_samples_history: float = option(2000.0, "train", "Natural gradient: its memory, in samples.", gt=0)
     update_period: int = option(4, "train", "Natural gradient: minibatches between estimates.", ge=1)

@@ -1,6 +1,6 @@
-"""nnet2's optimiser: SGD on the summed gradient, with natural gradient and a cap on each layer's change."""
+"""nnet2's optimiser: SGD on the summed gradient, with natural gradient and caps on each layer's change."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -32,11 +32,12 @@ class NaturalSgd:
         layers = (module for module in network.modules() if isinstance(module, Affine))
         self._layers = [layer for layer in layers if layer.weight.requires_grad]
         self._settings, self._device = settings, self._layers[0].weight.device
-        # At rank 0 a preconditioner changes nothing, which leaves plain SGD with the same cap.
+        # At rank 0 a preconditioner changes nothing, which leaves plain SGD with the same caps.
         self._ranks = [settings.precondition_rank_in, settings.precondition_rank_out] if natural else [0, 0]
         self._rate = torch.zeros((), device=self._device)
         caps = [settings.max_change_per_sample * layer.uses_per_label for layer in self._layers]
         self._caps = torch.tensor(caps, device=self._device)
+        self._longest_steps = torch.full_like(self._caps, torch.inf)
         # A graph that was captured in one precision may be replayed after a job in another.
         self._by_dtype: dict[torch.dtype, list[Preconditioner]] = {}
         self.state: dict[str, Tensor] = {}
@@ -44,6 +45,9 @@ class NaturalSgd:
     def start_job(self, steps: int, rate: float, dtype: torch.dtype, /) -> None:
         self.steps = self._steps_before = steps
         self._rate.fill_(rate)
+        # The output layer starts at zero, so it has no such cap.
+        norms = _norms([layer.weight.detach() for layer in self._layers], 2)
+        torch.mul(norms[:-1], self._settings.max_relative_change, out=self._longest_steps[:-1])
         if dtype not in self._by_dtype:
             shared = self._settings.alpha, self._settings.num_samples_history, dtype, self._device
             self._by_dtype[dtype] = [
@@ -93,13 +97,21 @@ class NaturalSgd:
         parts = (side for each in gradients for side in (each.inputs, each.derivatives))
         factors = finish_minibatch(dict(zip(self._preconditioners, parts, strict=True)))
         sizes = self._rate * factors[::2] * factors[1::2]
+        # The lengths of the rows' own gradients.
+        products = torch._foreach_mul(
+            [part.norms for each in gradients for part in each.inputs],
+            [part.norms for each in gradients for part in each.derivatives],
+        )
         if self._settings.max_change_per_sample:
-            products = torch._foreach_mul(
-                [part.norms for each in gradients for part in each.inputs],
-                [part.norms for each in gradients for part in each.derivatives],
-            )
-            lengths = torch.stack(torch._foreach_norm(products, 1, torch.float32)).view(len(sizes), -1).sum(1)
+            lengths = _norms(products, 1).view(len(sizes), -1).sum(1)
             sizes = torch.minimum(sizes, self._caps * self._frames / lengths)
+        if self._settings.max_relative_change:
+            # Kaldi's cap can exceed the weights themselves. Where the rows pull one way, such a step
+            # overshoots, the next is larger, and the job diverges. The rest of a step is noise. It stays
+            # whole, as it makes the weights grow, and so calms the later steps.
+            noise = _norms(products, 2).square().view(len(sizes), -1).sum(1)
+            common = (_norms([each.direction for each in gradients], 2).square() - noise).clamp(min=0).sqrt()
+            sizes = torch.minimum(sizes, self._longest_steps / common)
         for layer, gradient, size in zip(self._layers, gradients, sizes, strict=True):
             layer.weight.addcmul_(gradient.direction[:, :-1], size)
             layer.bias.addcmul_(gradient.direction[:, -1], size)
@@ -111,3 +123,7 @@ class NaturalSgd:
 
 def sgd(network: nn.Module, options: Options) -> NaturalSgd:
     return NaturalSgd(network, options, natural=False)
+
+
+def _norms(tensors: Sequence[Tensor], order: int) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors), order, torch.float32))

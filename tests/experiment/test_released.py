@@ -83,6 +83,8 @@ def test_it_keeps_the_defaults_of_its_release():
     old, new = (resolve_options({**RECIPE, "exp": exp}) for exp in ("exp/recipe", "exp/new"))
     assert (old.unknown_words, old.case_sensitive) == ("leave_out", True)
     assert (new.unknown_words, new.case_sensitive) == ("guess", False)
+    old, new = (resolve_options({**command("nnet2"), "exp": exp}) for exp in ("exp/nnet2", "exp/new"))
+    assert old.max_relative_change == 0 < new.max_relative_change
 
 
 def test_named_options_are_judged_against_it():

@@ -14,11 +14,15 @@ _BEHAVIOUR_OF_VERSION_1 = {
     "tokenization": "literal",
     "init_vocabulary": False,
 }
+_NNET2_OF_VERSION_1 = {"max_relative_change": 0.0}
 
 
 def migrate_facts(facts: dict[str, Any]) -> dict[str, Any]:
     if facts.pop(_MARK_OF_VERSION_1, None) is not None:
         stored = facts[DEFAULTS]
-        options = (_BEHAVIOUR_OF_VERSION_1 if facts["objective"] != "ce" else {}) | stored["options"]
-        facts[DEFAULTS] = {"options": options, "fitted_to": stored["fitted_to"]}
+        before = _NNET2_OF_VERSION_1 if facts["objective"] == "ce" else _BEHAVIOUR_OF_VERSION_1
+        facts[DEFAULTS] = {"options": before | stored["options"], "fitted_to": stored["fitted_to"]}
+        if facts["objective"] == "ce":
+            # Or the training would count as done with today's default.
+            facts |= _NNET2_OF_VERSION_1
     return facts

@@ -96,9 +96,9 @@ def examples(network, count, width=1, seed=0):
     return features, random.integers(0, 728, (count, width))
 
 
-def train(network, batches, *, rate=0.01, optimizer="natural", device="cpu", splits=1, precision="fp32"):
+def train(network, batches, *, rate=0.01, device="cpu", splits=1, precision="fp32", **changes):
     worker = WorkerState(Device(device))
-    options = OPTIONS.model_copy(update={"optimizer": optimizer, "precondition_rank_out": 30})
+    options = OPTIONS.model_copy(update={"precondition_rank_out": 30, **changes})
     job = Steps(options=options, learning_rate=rate, precision=precision)
     built = build_optimizer(network.to(device), options)
     built.start_job(0, rate, DTYPES[precision])
@@ -169,11 +169,37 @@ def test_steps_are_those_of_nnet_train_simple(an4, kaldi, tmp_path, rate, steps)
     values = [part.partition("]")[0].split()[1:] for part in text.split("<InputFrames>")[1:]]
     features = np.array(values, np.float32).reshape(steps, 64, -1, 10)
     kaldi("nnet-train-simple --minibatch-size=64 0.mdl ark:egs.ark 1.mdl")
-    train(network, [(rows, labels) for rows, (_, labels) in zip(features, batches, strict=True)], rate=rate)
+    batches = [(rows, labels) for rows, (_, labels) in zip(features, batches, strict=True)]
+    train(network, batches, rate=rate, max_relative_change=0)
     theirs = read_nnet2(tmp_path / "1.mdl").tensors
     for name, ours in to_host(network.state_dict()).items():
         moved = np.linalg.norm(model[1][name] - theirs[name])
         assert np.linalg.norm(ours - theirs[name]) <= 0.005 * moved, name
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_examples_that_pull_one_way_move_a_hidden_layer_little_where_kaldis_cap_lets_it_leap(splits):
+    """Such steps make the sre10 recipe's network diverge. One that is only noise stays whole."""
+
+    def shares(agree, rate, **changes):
+        _, before = model = new_model(pnorm_output_dim=48)
+        network = network_of(*model)
+        features, labels = examples(network, 512)
+        if agree:
+            features, labels = features[:1].repeat(512, 0), labels[:1].repeat(512, 0)
+        else:
+            # The gradients of labels that are drawn from the network's own posteriors have a mean of zero.
+            posteriors = network(torch.from_numpy(features), None)[:, 0].softmax(1)
+            labels = torch.multinomial(posteriors, 1, generator=torch.Generator().manual_seed(0)).numpy()
+        train(network, [(features, labels)], rate=rate, splits=splits, **changes)
+        after = to_host(network.state_dict())
+        names = [f"{layer}.weight" for layer in ("layers.0", "layers.1", "layers.2", "output")]
+        return [np.linalg.norm(after[name] - before[name]) / np.linalg.norm(before[name]) for name in names]
+
+    kaldis, ours = shares(True, 0.008, max_relative_change=0), shares(True, 0.008)
+    assert min(kaldis) > 0.5 and ours[3] == kaldis[3]
+    np.testing.assert_allclose(ours[:3], 0.03, rtol=0.05)
+    assert shares(False, 0.003)[2] == shares(False, 0.003, max_relative_change=0)[2] > 0.04
 
 
 def test_the_preconditioner_damps_the_strong_direction_and_keeps_the_norm():
