@@ -22,6 +22,13 @@ from tests.kaldi.archives import read_matrices
 
 ALI = "exp/tri3_ali"
 ALIGNMENTS = f"'ark:gunzip -c {ALI}/ali.*.gz |'"
+SRE10_NETWORK = {
+    "splice_indexes": "layer0/-2:-1:0:1:2 layer1/-1:2 layer3/-3:3 layer4/-7:2",
+    "num_hidden_layers": 6,
+    "pnorm_input_dim": 3500,
+    "pnorm_output_dim": 350,
+    "minibatch_size": 512,
+}
 
 
 def features(name: str, listing: str = "feats.scp") -> str:

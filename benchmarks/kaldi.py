@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.an4_nnet2 import Recipe, korch_arguments
+from benchmarks.an4_nnet2 import SRE10_NETWORK, Recipe, korch_arguments
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from benchmarks.measure import cpu_seconds
 from orchestrator.cli.kaldi_script import read_script_call
@@ -35,14 +35,7 @@ from orchestrator.staleness.run import Run
 from orchestrator.train.tasks import InitTask, TrainTask
 from tests.workflow.in_process import OwnPool, carry_out
 
-SETTINGS = {
-    "splice_indexes": "layer0/-2:-1:0:1:2 layer1/-1:2 layer3/-3:3 layer4/-7:2",
-    "num_hidden_layers": 6,
-    "pnorm_input_dim": 3500,
-    "pnorm_output_dim": 350,
-    "mix_up": 5000,
-    "minibatch_size": 512,
-}
+SETTINGS = {**SRE10_NETWORK, "mix_up": 5000}
 # That of the first iteration, with 3 jobs and an effective rate of 0.0015.
 LEARNING_RATE = 0.0045
 WARM_UP_LABELS = 3072

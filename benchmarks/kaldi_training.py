@@ -25,7 +25,8 @@ PRIOR_JOBS = 10
 class KaldiTraining:
     def __init__(self, recipe: Recipe, options: Options, plan: TrainingPlan, cores: int) -> None:
         self._recipe, self._options, self._plan, self._cores = recipe, options, plan, cores
-        self._splices = parse_splice_indexes(options.splice_indexes)
+        splices = parse_splice_indexes(options.splice_indexes)
+        self._splices = {layer: splices.get(layer, [0]) for layer in range(options.num_hidden_layers)}
         self._archives = -(-plan.pieces_per_epoch // options.frames_per_eg)
         times = needed_times(list(self._splices.values()), 1)[0]
         self._context = f"--left-context={-times[0]} --right-context={times[-1]}"
@@ -33,6 +34,13 @@ class KaldiTraining:
 
     def run(self) -> None:
         """Leaves each iteration's model, and `final.mdl`."""
+        self.prepare()
+        for row in self._plan.schedule:
+            self.iterate(row)
+        self._combine()
+        self._adjust_priors()
+
+    def prepare(self) -> None:
         EXP.mkdir()
         lines = Path("data/train/feats.scp").read_text().splitlines(keepends=True)
         for part in range(self._cores):
@@ -41,10 +49,6 @@ class KaldiTraining:
         self._estimate_lda()
         self._make_egs()
         self._initialise()
-        for row in self._plan.schedule:
-            self._iterate(row)
-        self._combine()
-        self._adjust_priors()
 
     def _together(self, lines: Iterable[str]) -> list[str]:
         return list(self._threads.map(self._recipe.run, lines))
@@ -118,7 +122,8 @@ class KaldiTraining:
             f"nnet-train-transitions - {ALIGNMENTS} {EXP}/0.mdl"
         )
 
-    def _iterate(self, row: Iteration) -> None:
+    def iterate(self, row: Iteration) -> list[float]:
+        """Returns the jobs' objectives."""
         number, model = row.iteration, f"{EXP}/{row.iteration}.mdl"
         start = f"nnet-am-copy --learning-rate={row.learning_rate}"
         if number and self._plan.size(number)["layers"] > self._plan.size(number - 1)["layers"]:
@@ -139,11 +144,12 @@ class KaldiTraining:
 
         outputs = [f"{EXP}/job.{job}" for job in range(row.jobs)]
         logs = self._together(job(piece, output) for piece, output in enumerate(outputs, row.first_piece))
+        objectives = [float(re.findall(r"log-prob-per-frame=(\S+)", log)[-1]) for log in logs]
         if row.merge == "pick":
-            objectives = [float(re.findall(r"log-prob-per-frame=(\S+)", log)[-1]) for log in logs]
             Path(outputs[np.argmax(objectives)]).rename(f"{EXP}/{number + 1}.mdl")
         else:
             self._recipe.run(f"nnet-am-average {' '.join(outputs)} {EXP}/{number + 1}.mdl")
+        return objectives
 
     def _combine(self) -> None:
         models = " ".join(f"{EXP}/{number}.mdl" for number in self._plan.late)
