@@ -1,5 +1,6 @@
 """Sets a worker's process up for arithmetic on a CPU core. Every network gains, with no change of its own."""
 
+import os
 import warnings
 from functools import cache
 from typing import Any
@@ -29,6 +30,16 @@ def tune_for_cpu() -> None:
         _multiply_with_onednn()
     elif ThreadpoolController().select(architecture=["Haswell", "Zen"]):
         multiply_with_openblas()
+
+
+def keep_few_kernels() -> None:
+    """For minibatches of whole utterances, whose shapes seldom recur. Call it before the first product.
+
+    oneDNN and torch each keep the kernels of 1,024 shapes. Those, and the holes between them in the heap,
+    double a worker's memory.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
 
 
 def _multiply_with_onednn() -> None:

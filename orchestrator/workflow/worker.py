@@ -13,8 +13,10 @@ from orchestrator.base.latency import await_file
 from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.pins import Pinned
+from orchestrator.experiment.stamps import read_facts
 from orchestrator.networks.user.loading import load_class
-from orchestrator.runtime.cpu import tune_for_cpu
+from orchestrator.registry import OBJECTIVES
+from orchestrator.runtime.cpu import keep_few_kernels, tune_for_cpu
 from orchestrator.runtime.device import Device, naming_faults
 from orchestrator.runtime.task import read_task
 from orchestrator.runtime.worker_state import WorkerState
@@ -35,6 +37,8 @@ def open_device(root: str, step: str, kind: str) -> Callable[[], Handler]:
     device = Device(kind)
     if kind == "cpu":
         tune_for_cpu()
+        if (known := read_facts(experiment)) and OBJECTIVES[known["objective"]].has_words:
+            keep_few_kernels()
     else:
         keep_freed_memory()
 

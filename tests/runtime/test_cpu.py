@@ -26,6 +26,22 @@ def test_a_tuned_worker_multiplies_in_true_fp32_and_reuses_its_memory():
     assert page_faults < 20
 
 
+KERNELS_PROBE = """
+import sys, torch
+from orchestrator.workflow.worker import open_device
+
+open_device(sys.argv[1], "train.last", "cpu")
+for frames in (20, 20, *range(21, 100), 20):
+    torch.conv2d(torch.ones(2, 1, frames, 8), torch.ones(4, 1, 5, 5))
+"""
+
+
+def test_a_worker_for_utterances_forgets_the_kernels_of_old_shapes(reference):
+    command, env = [sys.executable, "-c", KERNELS_PROBE, reference.exp], {"ONEDNN_VERBOSE": "profile_create"}
+    lines = subprocess.check_output(command, env=reference.env | env, text=True).splitlines()
+    assert sum("cache_miss,cpu,convolution" in line and "_ih20oh" in line for line in lines) == 2
+
+
 OPENBLAS_PROBE = """
 import numpy as np, pytest, torch
 from unittest import mock
