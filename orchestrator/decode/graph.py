@@ -79,6 +79,7 @@ def build_graph(
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
     topology = topology or Topology(column_names, partial(_ctc_topology, len(column_names)))
     graph, tokens = _compose(topology.fst(disambiguators), graph), token_symbols(topology.columns)
+    kaldifst.arcsort(graph, sort_type="ilabel")
 
     write_symbols(directory / WORDS_FILE, words)
     write_symbols(directory / TOKENS_FILE, tokens)

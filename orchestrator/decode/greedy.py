@@ -1,6 +1,6 @@
 """Greedy CTC search: the likeliest unit of each frame, with no language model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.base.files import read_record, write_record
 from orchestrator.corpus.text import split_unspaced
-from orchestrator.decode.search import Span, Weights, check_scores
+from orchestrator.decode.search import Key, Span, Weights, check_scores
 from orchestrator.decode.symbols import SPELLINGS_FILE
 from orchestrator.units import WORD_END
 from orchestrator.units.lexicon import Lexicon
@@ -41,6 +41,11 @@ class GreedySearcher:
 
     def decode(self, log_posteriors: np.ndarray, weights: Sequence[Weights]) -> list[list[str]]:
         return [[span.text for span in self.timed(log_posteriors, setting)] for setting in weights]
+
+    def decode_all(
+        self, utterances: Iterable[tuple[Key, np.ndarray]], weights: Sequence[Weights]
+    ) -> Iterator[tuple[Key, list[list[str]]]]:
+        return ((key, self.decode(log_posteriors, weights)) for key, log_posteriors in utterances)
 
     def timed(self, log_posteriors: np.ndarray, weights: Weights) -> list[Span]:
         """The weights play no part."""

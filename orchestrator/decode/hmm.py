@@ -1,10 +1,9 @@
 """Decoding with a graph that Kaldi made, whose input labels are transition ids."""
 
-import tempfile
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import kaldifst
 import numpy as np
 
 from orchestrator.base.files import atomic_writer
@@ -14,7 +13,7 @@ from orchestrator.corpus.table import read_table
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, write_symbols
 from orchestrator.errors import InputError, KorchError
-from orchestrator.kaldi.hclg import Graph, read_graph
+from orchestrator.kaldi.hclg import read_graph
 from orchestrator.kaldi.transitions import TransitionModel, read_transition_model
 
 FORMAT_VERSION = 1
@@ -34,11 +33,14 @@ def import_graph(source: Path, model_path: Path, directory: Path, lang: Path | N
         raise InputError(
             source / "words.txt", None, f"it lacks the graph's word {missing[0]}. Give the graph's own."
         )
-    written = _write_boundaries(graph, model, lang / "phones/word_boundary.int", directory) if lang else []
     # Only the words that occur are kept, so gaps in the numbering do no harm.
     labels = labels[labels > 0]
     graph.arcs["output"] = np.searchsorted(labels, graph.arcs["output"], side="right")
-    graph.arcs["input"] = np.where(graph.arcs["input"] > 0, model.ids.pdf[graph.arcs["input"]] + 1, 0)
+    ids = graph.arcs["input"].copy()
+    graph.arcs["input"] = np.where(ids > 0, model.ids.pdf[ids] + 1, 0)
+    graph, places = replace(graph, is_sorted=False).sorted()
+    listing = lang and lang / "phones/word_boundary.int"
+    written = _write_boundaries(ids[places], model, listing, directory) if listing else []
     write_symbols(directory / WORDS_FILE, [words[label] for label in labels.tolist()])
     write_symbols(directory / TOKENS_FILE, [str(pdf) for pdf in range(model.num_pdfs)])
     with atomic_writer(directory / GRAPH_FILE) as stream:
@@ -46,8 +48,8 @@ def import_graph(source: Path, model_path: Path, directory: Path, lang: Path | N
     return [*written, *(directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE))]
 
 
-def _write_boundaries(graph: Graph, model: TransitionModel, listing: Path, directory: Path) -> list[Path]:
-    """Which arcs begin a word. The labels will not tell, as a phone's positions share their pdfs."""
+def _write_boundaries(ids: np.ndarray, model: TransitionModel, listing: Path, directory: Path) -> list[Path]:
+    """Which arcs begin a word, by their transition `ids`. A phone's positions share their pdfs."""
     if not listing.exists():
         return []
     places = read_table(listing, str)
@@ -58,7 +60,7 @@ def _write_boundaries(graph: Graph, model: TransitionModel, listing: Path, direc
 
     begins_word = phones_at("begin", "singleton") & (model.ids.source == 0) & (model.ids.target != 0)
     tensors = {
-        "word_starts": np.packbits(begins_word[graph.arcs["input"]]),
+        "word_starts": np.packbits(begins_word[ids]),
         "pauses": np.isin(np.arange(model.num_pdfs), model.ids.pdf[phones_at("nonword")]),
     }
     write_tensors(directory / _BOUNDARIES_FILE, FORMAT_VERSION, tensors, {})
@@ -80,18 +82,12 @@ class HmmSearcher(Searcher):
 
     labels_per_column = 1
 
-    def __init__(self, graph_directory: Path, beam: float, max_active: int) -> None:
-        super().__init__(graph_directory, beam, max_active)
-        self._graphs = {(0.0, False): self._graph}
+    def _penalty(self, weights: Weights) -> float:
+        return weights.lm_weight * weights.word_insertion_penalty
 
-    def _penalised(self, scores: np.ndarray, weights: Weights) -> tuple[kaldifst.StdConstFst, np.ndarray]:
-        # Words can begin on arcs that read no frame, so the penalty cannot go into the scores.
-        return self._variant(weights.word_insertion_penalty, marked=False), scores
-
-    def _with_word_starts(
-        self, scores: np.ndarray, weights: Weights
-    ) -> tuple[kaldifst.StdConstFst, np.ndarray]:
-        return self._variant(weights.word_insertion_penalty, marked=True), np.hstack([scores, scores])
+    def _begin_words(self, links: np.ndarray) -> np.ndarray:
+        places = links["arc"] if self._stored_places is None else self._stored_places[links["arc"]]
+        return np.asarray((self._boundaries["word_starts"][places // 8] & (128 >> places % 8)) > 0)
 
     def _pauses(self) -> np.ndarray:
         return self._boundaries["pauses"]
@@ -104,16 +100,3 @@ class HmmSearcher(Searcher):
                 "phones/word_boundary.int. Train with position-dependent phones, or do without times."
             )
         return read_tensors(self._directory / _BOUNDARIES_FILE, FORMAT_VERSION).tensors
-
-    def _variant(self, penalty: float, *, marked: bool) -> kaldifst.StdConstFst:
-        if (penalty, marked) not in self._graphs:
-            graph = read_graph(self._directory / GRAPH_FILE)
-            graph.arcs["cost"][graph.arcs["output"] > 0] += penalty
-            if marked:
-                starts = np.unpackbits(self._boundaries["word_starts"], count=len(graph.arcs))
-                graph.arcs["input"][starts.view(bool)] += self._columns
-            with tempfile.NamedTemporaryFile(prefix="korch-") as scratch:
-                scratch.writelines(graph.encode())
-                scratch.flush()
-                self._graphs[penalty, marked] = kaldifst.StdConstFst.read(scratch.name)
-        return self._graphs[penalty, marked]

@@ -25,10 +25,10 @@ _WORST_UTTERANCES = 20
 
 
 def search_shard(experiment: Experiment, options: Options, name: str, shard: int, shards: int) -> list[Path]:
-    """The dev set is searched at every setting of the sweep, and a test set at the best one."""
+    """The dev set gets a hypothesis for every setting of the sweep, and a test set for the best one."""
     settings = grid(options) if name == DEV else [read_choice(experiment.choice)[1]]
     if len(settings) > 1 and shard == 0:
-        say(f"searching the dev set at {len(settings)} settings of lm_weights and word_insertion_penalties")
+        say(f"trying {len(settings)} settings of lm_weights and word_insertion_penalties on the dev set")
     searcher = Search.of(options).open(experiment.graph)
 
     @cache
@@ -40,8 +40,8 @@ def search_shard(experiment: Experiment, options: Options, name: str, shard: int
 
     scored = read_shard(experiment.posteriors(name), shard, shards, lambda bundle: network()(bundle))
     found = {
-        utterance: [" ".join(words) for words in searcher.decode(matrix, settings)]
-        for utterance, matrix in scored
+        utterance: [" ".join(words) for words in hypotheses]
+        for utterance, hypotheses in searcher.decode_all(scored, settings)
     }
     path = _shard_path(experiment, name, shard, shards)
     write_record(path, FORMAT_VERSION, {"hypotheses": found})

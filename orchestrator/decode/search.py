@@ -1,24 +1,32 @@
-"""Viterbi beam search through a decoding graph."""
+"""From the network's scores to words, by a search through the decoding graph."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median_low
+from typing import NamedTuple, TypeVar
 
-import kaldi_decoder
-import kaldifst
 import numpy as np
 
+from orchestrator.base.tensors import Array
+from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
 from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, phone_of, read_symbols
-from orchestrator.errors import DamagedFileError, KorchError
+from orchestrator.errors import DamagedFileError, InputError, KorchError
+from orchestrator.kaldi.hclg import map_graph
 from orchestrator.units import SILENCE_NAME, WORD_END
 
-# Kaldi's default: so many states are kept even outside the beam.
-_MIN_ACTIVE = 20
-# The decoder drops paths of infinite cost, and could be left with none.
+# The search drops paths of infinite cost, and could be left with none.
 _LOG_POSTERIOR_FLOOR = -1e4
+# As a share of the beam.
+_LATTICE_BEAM = 0.625
+# Utterances are searched side by side until their paths would outgrow the CPU's cache.
+_PATHS_AT_ONCE = 16_000
+_SCORES_AT_ONCE = 4_000_000
+_FRAMES_AT_ONCE = 5000
+
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, order=True)
@@ -55,78 +63,102 @@ def check_scores(log_posteriors: np.ndarray, columns: int, graph_directory: Path
         raise KorchError("the network's output is not finite. Train again with a lower learning rate.")
 
 
+def middle(settings: Sequence[Weights]) -> Weights:
+    lm_weights, penalties = zip(*map(astuple, settings), strict=True)
+    return Weights(median_low(lm_weights), median_low(penalties))
+
+
 class Searcher:
     labels_per_column = 2
 
     def __init__(self, graph_directory: Path, beam: float, max_active: int) -> None:
         if not beam > 0 or max_active < 2:
             raise KorchError(f"beam={beam} must be above 0, and max_active={max_active} at least 2.")
-        self._beam = beam
-        self._max_active = min(max_active, 2**31 - 1)
+        self._beam, self._max_active = beam, max_active
         self._directory = graph_directory
         self._words = read_symbols(graph_directory / WORDS_FILE)
         self._tokens = read_symbols(graph_directory / TOKENS_FILE)[1:]
         self._columns = len(self._tokens) // self.labels_per_column
-        self._graph = kaldifst.StdConstFst.read(str(graph_directory / GRAPH_FILE))
-        if self._graph is None:
-            raise DamagedFileError(graph_directory / GRAPH_FILE, "it is missing, cut short or overwritten")
+        try:
+            self._graph, self._stored_places = map_graph(graph_directory / GRAPH_FILE).sorted()
+        except (FileNotFoundError, InputError):
+            raise self._damaged() from None
 
-    def decode(self, log_posteriors: np.ndarray, weights: Sequence[Weights]) -> list[list[str]]:
+    def decode(self, log_posteriors: Array, weights: Sequence[Weights]) -> list[list[str]]:
         """The best words under each setting, from `log_posteriors` of shape [frames, units + 1]."""
-        if len(log_posteriors) == 0:
-            return [[] for _ in weights]
-        floored = self._floored(log_posteriors)
-        return [self._best_path(*self._penalised(floored, setting), setting)[0] for setting in weights]
+        return next(self.decode_all([(None, log_posteriors)], weights))[1]
 
-    def timed(self, log_posteriors: np.ndarray, weights: Weights) -> list[Span]:
+    def decode_all(
+        self, utterances: Iterable[tuple[Key, Array]], weights: Sequence[Weights]
+    ) -> Iterator[tuple[Key, list[list[str]]]]:
+        """As `decode`, and faster than one by one. One search serves all settings."""
+        for key, paths in self._best_paths(utterances, weights):
+            yield key, list(map(self._words_of, paths))
+
+    def timed(self, log_posteriors: Array, weights: Weights) -> list[Span]:
         """The words that `decode` gives, each from its first unit to its last."""
-        if len(log_posteriors) == 0:
-            return []
-        graph, scores = self._with_word_starts(self._floored(log_posteriors), weights)
-        words, labels = self._best_path(graph, scores, weights)
-        is_start, columns = np.divmod(np.array(labels) - 1, self._columns)
-        spoken = ~self._pauses()[columns]
+        ((_, (path,)),) = self._best_paths([(None, log_posteriors)], [weights])
+        words, frames = self._words_of(path), path[path["input"] > 0]
+        spoken = ~self._pauses()[(frames["input"] - 1) % self._columns]
         # A path that stops short of a sentence's end can have named a word that it has not begun.
-        starts = [*np.flatnonzero(is_start).tolist(), *[len(labels)] * (len(words) + 1)]
+        starts = [*np.flatnonzero(self._begin_words(frames)).tolist(), *[len(frames)] * (len(words) + 1)]
         return [
             Span(word, first, first + int(np.flatnonzero(spoken[first:following]).max(initial=-1)) + 1)
             for word, (first, following) in zip(words, pairwise(starts), strict=False)
         ]
 
-    def _floored(self, log_posteriors: np.ndarray) -> np.ndarray:
-        check_scores(log_posteriors, self._columns, self._directory)
-        return np.asarray(np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR, dtype=np.float32))
+    def _words_of(self, path: Array) -> list[str]:
+        return [self._words[label] for label in path["output"][path["is_word"]].tolist()]
 
-    def _pauses(self) -> np.ndarray:
+    def _pauses(self) -> Array:
         """For each column, whether it stands between words."""
         phones = map(phone_of, self._tokens[1 : self._columns])
         return np.array([True, *(phone in (WORD_END, SILENCE_NAME) for phone in phones)])
 
-    def _with_word_starts(
-        self, scores: np.ndarray, weights: Weights
-    ) -> tuple[kaldifst.StdConstFst, np.ndarray]:
-        """As `_penalised`, with a second run of labels on the arcs that begin a word."""
-        return self._penalised(scores, weights)
+    def _begin_words(self, links: Array) -> Array:
+        return np.asarray(links["input"] > self._columns)
 
-    def _penalised(self, scores: np.ndarray, weights: Weights) -> tuple[kaldifst.StdConstFst, np.ndarray]:
-        """The graph, and the scores of its labels, with the word insertion penalty in one of them."""
-        return self._graph, np.hstack([scores, scores - np.float32(weights.word_insertion_penalty)])
+    def _penalty(self, weights: Weights) -> float:
+        """In the network's nats."""
+        return weights.word_insertion_penalty
 
-    def _best_path(
-        self, graph: kaldifst.StdConstFst, scores: np.ndarray, weights: Weights
-    ) -> tuple[list[str], list[int]]:
-        """Its words, and its input label in each frame."""
-        # The graph's weights are fixed, so every other cost is divided by the LM weight.
-        scores = scores / np.float32(weights.lm_weight)
-        options = kaldi_decoder.FasterDecoderOptions(
-            # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
-            beam=self._beam / min(weights.lm_weight, 1.0),
-            max_active=self._max_active,
-            min_active=min(_MIN_ACTIVE, self._max_active - 1),
-        )
-        # A used decoder keeps the size of its hash table, which changes the order of pruning and of ties.
-        decoder = kaldi_decoder.FasterDecoder(graph, options)
-        decoder.decode(kaldi_decoder.DecodableCtc(scores))
-        _, best_path = decoder.get_best_path()
-        _, frame_labels, word_labels, _ = kaldifst.get_linear_symbol_sequence(best_path)
-        return [self._words[label] for label in word_labels], frame_labels
+    def _best_paths(
+        self, utterances: Iterable[tuple[Key, Array]], weights: Sequence[Weights]
+    ) -> Iterator[tuple[Key, list[Array]]]:
+        searched = middle(weights)
+        # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
+        beam = self._beam / min(searched.lm_weight, 1.0)
+        limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if len(weights) > 1 else 0)
+        lm_weights, penalties = [each.lm_weight for each in weights], list(map(self._penalty, weights))
+        for batch in self._batches(utterances):
+            keys, costs = zip(*batch, strict=True)
+            search = BeamSearch(
+                self._graph, len(self._words) - 1, costs, searched.lm_weight, self._penalty(searched), limits
+            )
+            try:
+                lattice = search.run()
+            except IndexError as error:
+                raise self._damaged() from error
+            yield from zip(keys, lattice.best_paths(lm_weights, penalties), strict=True)
+
+    def _batches(self, utterances: Iterable[tuple[Key, Array]]) -> Iterator[list[tuple[Key, Array]]]:
+        """With the cost of each input label in each frame."""
+        most = min(_PATHS_AT_ONCE // min(self._max_active, len(self._graph.states)), MOST_UTTERANCES)
+        most_frames = min(_FRAMES_AT_ONCE, _SCORES_AT_ONCE // len(self._tokens))
+        batch, frames = [], 0
+        for key, log_posteriors in utterances:
+            costs = np.zeros((len(log_posteriors), 1 + len(self._tokens)), np.float32)
+            if len(costs):
+                check_scores(log_posteriors, self._columns, self._directory)
+                costs[:, 1:] = np.tile(
+                    -np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR), self.labels_per_column
+                )
+            batch.append((key, costs))
+            if (frames := frames + len(costs)) >= most_frames or len(batch) >= most:
+                yield batch
+                batch, frames = [], 0
+        if batch:
+            yield batch
+
+    def _damaged(self) -> DamagedFileError:
+        return DamagedFileError(self._directory / GRAPH_FILE, "it is missing, cut short or overwritten")

@@ -94,8 +94,9 @@ def _count_errors(
     rows = evenly_spaced(len(features), utterances)
     requests = [rows[chosen] for chosen in minibatches(features.frames[rows])]
     hypotheses = {}
-    for row, matrix in run_network(worker, network, features.__getitem__, requests, context):
-        (hypotheses[features.ids[row]],) = searcher.decode(matrix, [weights])
+    scored = run_network(worker, network, features.__getitem__, requests, context)
+    for row, (words,) in searcher.decode_all(scored, [weights]):
+        hypotheses[features.ids[row]] = words
         context.heartbeat()
     counts = score({utterance: text[utterance] for utterance in hypotheses}, hypotheses)
     context.log(format_wer(counts).rstrip())

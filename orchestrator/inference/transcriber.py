@@ -153,11 +153,12 @@ class Transcriber:
     ) -> dict[int, tuple[list[str], list[tuple[float, float]] | None]]:
         with cpu_worker() as worker:
             scored = run_network(worker, self._network, features, requests, JobContext())
-            return {row: self._search(scores, times) for row, scores in scored}
+            if times:
+                return {row: self._timed(scores) for row, scores in scored}
+            found = self._searcher.decode_all(scored, [self._model.weights])
+            return {row: (words, None) for row, (words,) in found}
 
-    def _search(self, scores: Array, times: bool) -> tuple[list[str], list[tuple[float, float]] | None]:
-        if not times:
-            return self._searcher.decode(scores, [self._model.weights])[0], None
+    def _timed(self, scores: Array) -> tuple[list[str], list[tuple[float, float]]]:
         spans = self._searcher.timed(scores, self._model.weights)
         step = self._config.frame_shift_seconds * self._network.subsampling
         return [span.text for span in spans], [(span.first * step, span.end * step) for span in spans]

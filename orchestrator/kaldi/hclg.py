@@ -1,9 +1,10 @@
-"""A Kaldi decoding graph as arrays, so that one of any size is checked and relabelled at numpy's speed."""
+"""A decoding graph as arrays, so that one of any size is checked, relabelled and searched quickly."""
 
+import mmap
 import os
 import struct
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import kaldifst
@@ -18,8 +19,9 @@ _CONST = _MAGIC + b"\x05\0\0\0const\x08\0\0\0standard"
 _VECTOR = _MAGIC + b"\x06\0\0\0vector\x08\0\0\0standard"
 # Version, flags, properties, start state, states and arcs.
 _HEADER = struct.Struct("<iiQqqq")
+_FIRST_STATE = len(_CONST) + _HEADER.size
 _UNALIGNED_VERSION = 2
-_IS_EXPANDED = 1
+_IS_EXPANDED, _IS_SORTED_BY_INPUT = 1, 1 << 28
 _STATE = np.dtype([("final", "<f4"), ("first_arc", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4", 2)])
 _ARC = np.dtype([("input", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target", "<i4")])
 
@@ -29,13 +31,23 @@ class Graph:
     start: int
     states: NDArray[np.void]
     arcs: NDArray[np.void]
+    is_sorted: bool
+    """Whether each state's arcs are in the order of their input labels, so that the epsilons come first."""
 
     def encode(self) -> list[bytes | memoryview]:
-        """As an OpenFst ConstFst that claims no property, such as an order of its labels."""
-        header = _HEADER.pack(
-            _UNALIGNED_VERSION, 0, _IS_EXPANDED, self.start, len(self.states), len(self.arcs)
-        )
+        """As an OpenFst ConstFst."""
+        properties = _IS_EXPANDED | _IS_SORTED_BY_INPUT * self.is_sorted
+        header = _HEADER.pack(_UNALIGNED_VERSION, 0, properties, self.start, len(self.states), len(self.arcs))
         return [_CONST + header, self.states.view(np.uint8).data, self.arcs.view(np.uint8).data]
+
+    def sorted(self) -> tuple["Graph", NDArray[np.intp] | None]:
+        """Itself, or else a sorted copy and the place that each of its arcs had."""
+        if self.is_sorted:
+            return self, None
+        keys = (np.arange(len(self.states)) << 32).repeat(self.states["arcs"])
+        keys += self.arcs["input"]
+        places = keys.argsort(kind="stable")
+        return replace(self, arcs=self.arcs.take(places), is_sorted=True), places
 
     def fits(self, model: TransitionModel) -> bool:
         """Whether its input labels follow one another as the model's HMMs allow. Another tree's do not."""
@@ -52,19 +64,36 @@ class Graph:
         return bool(((expected < 0) | (expected == leaves[labels[onward]])).all())
 
 
-def read_graph(path: Path) -> Graph:
+def map_graph(path: Path) -> Graph:
+    """Of a plain ConstFst. It stays in its file, so the processes of a host share one copy."""
     with path.open("rb") as stream:
-        head = stream.read(len(_VECTOR) + _HEADER.size)
-        if head.startswith(_CONST) and len(head) >= len(_CONST) + _HEADER.size:
-            version, flags, _, start, states, arcs = _HEADER.unpack_from(head, len(_CONST))
-            if (version, flags) == (_UNALIGNED_VERSION, 0):
-                first = stream.seek(len(_CONST) + _HEADER.size)
-                size = first + states * _STATE.itemsize + arcs * _ARC.itemsize
-                if not 0 <= start < states or arcs <= 0 or size != os.fstat(stream.fileno()).st_size:
-                    raise _not_whole(path)
-                return _checked(
-                    Graph(start, np.fromfile(stream, _STATE, states), np.fromfile(stream, _ARC)), path
-                )
+        if not _is_plain(head := stream.read(_FIRST_STATE)):
+            raise _not_whole(path)
+        _, _, properties, start, states, arcs = _HEADER.unpack_from(head, len(_CONST))
+        first_arc = _FIRST_STATE + states * _STATE.itemsize
+        size = first_arc + arcs * _ARC.itemsize
+        if not 0 <= start < states or arcs <= 0 or size != os.fstat(stream.fileno()).st_size:
+            raise _not_whole(path)
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    return Graph(
+        start,
+        np.frombuffer(mapped, _STATE, states, _FIRST_STATE),
+        np.frombuffer(mapped, _ARC, arcs, first_arc),
+        bool(properties & _IS_SORTED_BY_INPUT),
+    )
+
+
+def _is_plain(head: bytes) -> bool:
+    return head.startswith(_CONST + struct.pack("<ii", _UNALIGNED_VERSION, 0)) and len(head) == _FIRST_STATE
+
+
+def read_graph(path: Path) -> Graph:
+    """In any of OpenFst's layouts. It is checked, and its arcs may be changed."""
+    with path.open("rb") as stream:
+        head = stream.read(_FIRST_STATE)
+    if _is_plain(head):
+        graph = map_graph(path)
+        return _checked(replace(graph, states=graph.states.copy(), arcs=graph.arcs.copy()), path)
     if not head.startswith((_CONST, _VECTOR)):
         raise _not_whole(path)
     fst = (kaldifst.StdVectorFst if head.startswith(_VECTOR) else kaldifst.StdConstFst).read(str(path))

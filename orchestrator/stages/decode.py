@@ -47,19 +47,17 @@ def steps(experiment: Experiment, options: Options, outline: Outline) -> Iterato
         yield step(scored, "score", score, depends, [whole], [whole], outputs=files, light=light)
 
 
-def search_shards(options: Options, name: str, utterances: Sequence[Utterance], cores: int | None) -> int:
+def search_shards(options: Options, utterances: Sequence[Utterance], cores: int | None) -> int:
     """No result depends on it, so a rough duration will do.
 
-    Each shard starts a process and loads the graph, so there are no more than `cores`, if known.
+    Each shard starts a process and reads the list of words, so there are no more than `cores`, if known.
     """
     if options.nj or cores == 1:
         return min(options.nj or 1, len(utterances))
     from orchestrator.corpus.audio import estimate_total_seconds
-    from orchestrator.decode.sweep import grid
 
     seconds = estimate_total_seconds(utterances, _SAMPLED_UTTERANCES)
-    searches = len(grid(options)) if name == DEV else 1
-    worthwhile = max(math.ceil(seconds * searches / _SECONDS_PER_SHARD), 1)
+    worthwhile = max(math.ceil(seconds / _SECONDS_PER_SHARD), 1)
     return min(worthwhile, len(utterances), cores or _MOST_SHARDS)
 
 

@@ -62,7 +62,7 @@ class Run:
         self.lexicon = words.gaps.roughly_filled(words.lexicon, said) if words else None
         self._words, self._guesses = words, bool(words and words.gaps)
         self._protect_users_files()
-        searches = {name: search_shards(options, name, sets[name], cores) for name in sets if name != TRAIN}
+        searches = {name: search_shards(options, sets[name], cores) for name in sets if name != TRAIN}
         sizes = {name: len(each) for name, each in sets.items()}
         self.outline = Outline(sizes, searches, self._guesses)
         self.steps = plan_steps(options, self.outline)

@@ -1,10 +1,12 @@
 import itertools
 import math
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from orchestrator.decode import beam
 from orchestrator.decode.graph import build_graph
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.errors import DamagedFileError, KorchError
@@ -155,11 +157,31 @@ def test_zero_posteriors_are_decoded(tricky):
     assert Searcher(tricky, 16, 100).decode(spoken(TRICKY, "a b c", -np.inf), PLAIN) == [["ABC"]]
 
 
-def test_a_pruned_result_does_not_depend_on_other_settings_or_earlier_calls(tricky):
-    log_posteriors = noise(0, 200, 4)
-    together = Searcher(tricky, 4, 5).decode(log_posteriors, GRID)
-    assert together == [Searcher(tricky, 4, 5).decode(log_posteriors, [weights])[0] for weights in GRID]
-    assert len({tuple(words) for words in together}) > 3
+@pytest.mark.parametrize("settings", [PLAIN, GRID])
+def test_a_pruned_result_depends_neither_on_other_utterances_nor_on_early_clearing(
+    tricky, monkeypatch, settings
+):
+    utterances = [(frames, noise(frames, frames, 4)) for frames in (60, 0, 1, 90, 33)]
+    searcher = Searcher(tricky, 6, 9)
+    together = dict(searcher.decode_all(utterances, settings))
+    monkeypatch.setattr(beam, "_UNPRUNED_STEPS", 50)
+    assert together == {key: searcher.decode(matrix, settings) for key, matrix in utterances}
+    assert together == dict(searcher.decode_all(utterances[::-1], settings))
+    assert len({tuple(words) for words in together[90]}) > len(settings) // 2
+
+
+def test_a_lattice_that_is_cut_to_size_keeps_the_best_path(tricky, monkeypatch):
+    searcher, log_posteriors = Searcher(tricky, 16, 100), noise(0, 100, 4)
+    whole = searcher.decode(log_posteriors, GRID)
+    monkeypatch.setattr(beam, "_MOST_LINKS_PER_FRAME", 2)
+    cut, searched = searcher.decode(log_posteriors, GRID), GRID.index(PLAIN[0])
+    assert cut != whole and all(cut) and cut[searched] == whole[searched]
+
+
+def test_the_graph_stays_in_its_file(tmp_path):
+    searcher = Searcher(unigram_graph(tmp_path, TRICKY), 16, 100)
+    (mapping,) = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    assert " r--s " in mapping and searcher.decode(spoken(TRICKY, "a b c"), PLAIN) == [["ABC"]]
 
 
 def test_a_tie_never_outweighs_the_language_model(tmp_path):

@@ -46,7 +46,7 @@ def test_shards_hold_each_utterance_once_and_are_equally_long(lengths, shards):
 )
 def test_one_speakers_hour_fills_the_machine_and_a_tiny_set_does_not(count, seconds, cores, shards):
     utterances = [Utterance(str(k), "one", (), "a.wav", (0, seconds)) for k in range(count)]
-    assert search_shards(Options(), "test", utterances, cores) == shards
+    assert search_shards(Options(), utterances, cores) == shards
 
 
 def test_the_number_of_shards_and_the_bound_on_the_disk_change_no_word(tmp_path, monkeypatch):
