@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -84,6 +85,16 @@ def open_tensors(path: Path, version: int) -> tuple[dict[str, Column], dict[str,
         columns = {name: Column(file.read, *place) for name, place in _places(stored, file).items()}
     _verify(path, checksum, columns, fields)
     return columns, fields
+
+
+def map_tensors(path: Path, version: int) -> tuple[dict[str, Array], dict[str, Any]]:
+    """As `open_tensors`, for reading at random. The processes of a host share one copy."""
+    with _opened(path, version) as (stored, fields, checksum), path.open("rb") as stream:
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        places = _places(stored, OpenFile(path))
+    tensors = {name: np.ndarray(shape, dtype, mapped, at) for name, (at, dtype, shape) in places.items()}
+    _verify(path, checksum, tensors, fields)
+    return tensors, fields
 
 
 def part_of(tensors: Mapping[str, Array], part: int, parts: int) -> dict[str, Array]:

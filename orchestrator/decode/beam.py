@@ -225,7 +225,8 @@ class BeamSearch:
             for place in range(len(frame.layers) + len(frame.endings))
         ]
         steps, numbers = joined(layers), np.arange(len(layers)).repeat(list(map(len, layers)))
-        kept = self._within_size(steps["owner"], np.concatenate(trailing))
+        behind = np.concatenate(trailing)
+        kept = self._within_size(steps["owner"], behind)
         steps, numbers = steps.take(kept), numbers.take(kept)
         times, reads, ends = np.array(kinds).T[:, numbers]
         ends = ends.astype(bool)
@@ -238,6 +239,7 @@ class BeamSearch:
         links = np.zeros(len(steps), LINK)
         links["source"], links["target"] = renumbered[: 2 * len(steps)].reshape(2, -1)
         links["layer"], links["arc"] = numbers, np.where(ends, 0, steps["arc"])
+        links["trailing"] = behind.take(kept)
         arcs = self._graph.arcs.take(links["arc"])
         links["input"] = arcs["input"] * reads
         links["output"] = np.where(ends, SENTENCE_END_LABEL, arcs["output"])

@@ -12,8 +12,9 @@ import kaldifst
 
 from orchestrator.base.console import warn
 from orchestrator.base.files import atomic_writer
-from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, ranked_words
+from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, ArpaReader, ranked_words
 from orchestrator.decode.grammar import grammar_fst
+from orchestrator.decode.rescoring import split_model
 from orchestrator.decode.symbols import (
     EPSILON,
     GRAPH_FILE,
@@ -53,11 +54,13 @@ def build_graph(
     word_counts: Mapping[str, int] | None = None,
     topology: Topology | None = None,
     lm_forms: Mapping[str, str] | None = None,
+    most_ngrams: int | None = None,
 ) -> list[Path]:
     """Write the graph and its symbol tables. `word_counts`, of the training text, settles homophone ties.
 
     The `topology` is CTC's by default.
     `lm_forms` says how the model writes each word, if not as the lexicon does.
+    A model of over `most_ngrams` is pruned for the graph, and stored whole for rescoring.
     """
     lm_forms = lm_forms or {word: word for word in ranked_words(lm)}
     vocabulary = set(lm_forms)
@@ -71,10 +74,14 @@ def build_graph(
     homophones = _homophones(lexicon, word_labels, word_counts or {})
     # The first stands for backoff, and the others end words that their tokens do not identify.
     disambiguators = range(len(tokens) + 1, len(tokens) + 2 + max(map(len, homophones.values())))
-    graph = _compose(
-        _lexicon_fst(homophones, disambiguators, backoff_word),
-        grammar_fst(lm, {lm_forms[word]: label for word, label in word_labels.items()}, backoff_word),
-    )
+    names, written = {lm_forms[word]: word for word in words}, []
+    if most_ngrams is not None and sum(ArpaReader(lm).counts[1:]) > most_ngrams:
+        with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
+            written = [split_model(lm, names, most_ngrams, small := Path(scratch, "lm.arpa"), directory)]
+            graph = grammar_fst(small, word_labels, backoff_word)
+    else:
+        graph = grammar_fst(lm, {form: word_labels[word] for form, word in names.items()}, backoff_word)
+    graph = _compose(_lexicon_fst(homophones, disambiguators, backoff_word), graph)
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
     topology = topology or Topology(column_names, partial(_ctc_topology, len(column_names)))
@@ -84,7 +91,7 @@ def build_graph(
     write_symbols(directory / WORDS_FILE, words)
     write_symbols(directory / TOKENS_FILE, tokens)
     _write_fst(directory / GRAPH_FILE, graph)
-    return [directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE)]
+    return [directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE)] + written
 
 
 def shared_words(lexicon: Lexicon, lm: Path, vocabulary: set[str]) -> list[str]:

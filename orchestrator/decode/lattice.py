@@ -19,11 +19,15 @@ LINK = np.dtype(
         ("output", "<i4"),
         ("is_word", "?"),
         ("acoustic", "<f4"),
-        ("graph", "<f4"),
+        ("trailing", "<f4"),
+        ("graph", "<f8"),
     ],
     align=True,
 )
-"""An arc of the graph as it was taken in one frame. Its costs are in nats, before any weight."""
+"""An arc of the graph as it was taken in one frame. Its costs are in nats, before any weight.
+
+`trailing` is how far the best path through it was behind the best of all, as the search weighed them.
+"""
 
 
 @dataclass(frozen=True)

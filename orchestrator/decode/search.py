@@ -12,7 +12,15 @@ import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
-from orchestrator.decode.symbols import GRAPH_FILE, TOKENS_FILE, WORDS_FILE, phone_of, read_symbols
+from orchestrator.decode.rescoring import Rescorer
+from orchestrator.decode.symbols import (
+    GRAPH_FILE,
+    RESCORING_FILE,
+    TOKENS_FILE,
+    WORDS_FILE,
+    phone_of,
+    read_symbols,
+)
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.kaldi.hclg import map_graph
 from orchestrator.units import SILENCE_NAME, WORD_END
@@ -83,6 +91,8 @@ class Searcher:
             self._graph, self._stored_places = map_graph(graph_directory / GRAPH_FILE).sorted()
         except (FileNotFoundError, InputError):
             raise self._damaged() from None
+        tables = graph_directory / RESCORING_FILE
+        self._rescorer = Rescorer(tables, self._words) if tables.exists() else None
 
     def decode(self, log_posteriors: Array, weights: Sequence[Weights]) -> list[list[str]]:
         """The best words under each setting, from `log_posteriors` of shape [frames, units + 1]."""
@@ -128,7 +138,8 @@ class Searcher:
         searched = middle(weights)
         # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
         beam = self._beam / min(searched.lm_weight, 1.0)
-        limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if len(weights) > 1 else 0)
+        needs_others = len(weights) > 1 or self._rescorer
+        limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if needs_others else 0)
         lm_weights, penalties = [each.lm_weight for each in weights], list(map(self._penalty, weights))
         for batch in self._batches(utterances):
             keys, costs = zip(*batch, strict=True)
@@ -139,6 +150,8 @@ class Searcher:
                 lattice = search.run()
             except IndexError as error:
                 raise self._damaged() from error
+            if self._rescorer:
+                lattice = self._rescorer.rescored(lattice, limits.lattice_beam)
             yield from zip(keys, lattice.best_paths(lm_weights, penalties), strict=True)
 
     def _batches(self, utterances: Iterable[tuple[Key, Array]]) -> Iterator[list[tuple[Key, Array]]]:

@@ -15,6 +15,7 @@ GRAPH_FILE = "TLG.fst"
 WORDS_FILE = "words.txt"
 TOKENS_FILE = "tokens.txt"
 ESTIMATED_LM_FILE = "lm.arpa"
+RESCORING_FILE = "rescoring.safetensors"
 SPELLINGS_FILE = "spellings.json"
 
 EPSILON = 0

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from orchestrator.corpus.arpa import ArpaReader
@@ -38,9 +39,10 @@ def prepare_search(
     if options.search == "greedy":
         return written + write_spellings(lexicon, directory, counts)
     topology = OBJECTIVES[options.objective].topology(lexicon, text, options)
+    build = partial(build_graph, word_counts=counts, topology=topology, most_ngrams=options.graph_size)
     if lm and not more:
-        return written + build_graph(
-            lexicon, lm, directory, counts, topology, {word: forms[0] for word, forms in of_model.items()}
+        return written + build(
+            lexicon, lm, directory, lm_forms={word: of_model[word][0] for word in of_model}
         )
     vocabulary, order, size = lexicon.pronunciations, options.estimated_order, options.lm_size or DEFAULT_SIZE
     others = [estimate(more, vocabulary, order).pruned(size)] if more else []
@@ -49,4 +51,4 @@ def prepare_search(
         known = {forms[0]: word for word, forms in of_model.items() if word in vocabulary}
         others.append(NgramModel.of(ngrams, known))
     lm = estimate_arpa(text, vocabulary, order, directory / ESTIMATED_LM_FILE, others, dev, size)
-    return [*written, lm, *build_graph(lexicon, lm, directory, counts, topology)]
+    return [*written, lm, *build(lexicon, lm, directory)]

@@ -105,6 +105,12 @@ class SpeechOptions(Section):
     )
     frame_subsampling_factor: int = option(3, "egs", "Input frames for each output frame.", ge=1, le=8)
     search: Literal["beam", "greedy"] = option("beam", "search", "`greedy` needs no language model.")
+    graph_size: int = option(
+        2_000_000,
+        "search",
+        "The most n-grams in the graph. A larger LM [rescores](decoding.md#rescoring).",
+        ge=1,
+    )
 
 
 class StepOptions(Section):

@@ -13,6 +13,7 @@ from orchestrator.stages.step import Context, Outline, Step
 
 _GRAPH_FACTS = [
     "search",
+    "graph_size",
     facts.LEXICON,
     facts.ALPHABET,
     facts.LM,

@@ -1,13 +1,15 @@
 import itertools
 import math
 import random
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from orchestrator.decode import beam
+from orchestrator.decode import beam, rescoring
 from orchestrator.decode.graph import build_graph
+from orchestrator.decode.ngram_model import NgramModel
 from orchestrator.decode.search import Searcher, Weights
 from orchestrator.errors import DamagedFileError, KorchError
 from orchestrator.units.lexicon import Lexicon, read_lexicon
@@ -127,6 +129,41 @@ def test_search_finds_the_brute_force_best_path(tmp_path, seed, order):
                 for words, cost in acoustic.items()
             }
             assert costs[tuple(found)] == pytest.approx(min(costs.values()), abs=2e-3)
+
+
+@pytest.mark.parametrize(("seed", "order"), [(0, 2), (1, 3), (2, 4)])
+def test_a_large_model_rescores_to_its_own_best_path(tmp_path, monkeypatch, seed, order):
+    monkeypatch.setattr(rescoring, "_MOST_HISTORIES", 200)
+    (tmp_path / "lm").write_text(arpa_text(random_model(random.Random(seed), order), order))
+    model = NgramModel.read(tmp_path / "lm")
+    *_, tables = build_graph(TRICKY, tmp_path / "lm", tmp_path, most_ngrams=2)
+    utterances = {frames: noise([seed, frames], frames, 4) for frames in range(1, 6)}
+    rescored = dict(Searcher(tmp_path, 1000, 10**6).decode_all(utterances.items(), GRID))
+    for frames, log_posteriors in utterances.items():
+        acoustic = acoustic_costs(log_posteriors)
+        language = {words: -math.log(10) * model.score([words]).sum() for words in acoustic}
+        for (weight, penalty), found in zip(map(astuple, GRID), rescored[frames], strict=True):
+            costs = {
+                words: acoustic[words] + weight * language[words] + penalty * len(words) for words in acoustic
+            }
+            assert costs[tuple(found)] == pytest.approx(min(costs.values()), abs=5e-3)
+    tables.unlink()
+    assert rescored != dict(Searcher(tmp_path, 1000, 10**6).decode_all(utterances.items(), GRID))
+
+
+@pytest.mark.parametrize(("frequent", "rare"), [("AB", "AB_TOO"), ("AB_TOO", "AB")])
+def test_rescoring_keeps_times_and_ties_with_few_histories(tmp_path, monkeypatch, frequent, rare):
+    monkeypatch.setattr(rescoring, "_MOST_HISTORIES", 2)
+    model = {(word,): (-1, 0) for word in [*TRICKY.pronunciations, "<s>", "</s>"]}
+    model |= {("B", "B"): (-0.1, 0), ("AA", "A"): (-0.2, 0)}
+    (tmp_path / "lm").write_text(arpa_text(model, 2))
+    *_, tables = build_graph(TRICKY, tmp_path / "lm", tmp_path, {frequent: 5, rare: 4}, most_ngrams=1)
+    searcher = Searcher(tmp_path, 16, 100)
+    assert searcher.timed(spoken(TRICKY, "- a b - a b b"), PLAIN[0]) == [(frequent, 1, 3), (frequent, 4, 7)]
+    assert searcher.decode(np.zeros((0, 4), np.float32), PLAIN) == [[]]
+    tables.write_bytes(tables.read_bytes()[:-1] + b"?")
+    with pytest.raises(DamagedFileError, match=tables.name):
+        Searcher(tmp_path, 16, 100)
 
 
 @pytest.mark.parametrize(
