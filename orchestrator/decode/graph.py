@@ -14,10 +14,12 @@ from orchestrator.base.console import warn
 from orchestrator.base.files import atomic_writer
 from orchestrator.corpus.arpa import SENTENCE_END, SENTENCE_START, ArpaReader, ranked_words
 from orchestrator.decode.grammar import grammar_fst
+from orchestrator.decode.open_vocabulary import add_spelling
 from orchestrator.decode.rescoring import split_model
 from orchestrator.decode.symbols import (
     EPSILON,
     GRAPH_FILE,
+    PIECES_FILE,
     TOKENS_FILE,
     WORDS_FILE,
     token_symbols,
@@ -55,12 +57,14 @@ def build_graph(
     topology: Topology | None = None,
     lm_forms: Mapping[str, str] | None = None,
     most_ngrams: int | None = None,
+    new_words: float = 0,
 ) -> list[Path]:
     """Write the graph and its symbol tables. `word_counts`, of the training text, settles homophone ties.
 
     The `topology` is CTC's by default.
     `lm_forms` says how the model writes each word, if not as the lexicon does.
     A model of over `most_ngrams` is pruned for the graph, and stored whole for rescoring.
+    `new_words` is the probability of a word that the model lacks, which the graph then spells.
     """
     lm_forms = lm_forms or {word: word for word in ranked_words(lm)}
     vocabulary = set(lm_forms)
@@ -84,6 +88,10 @@ def build_graph(
     graph = _compose(_lexicon_fst(homophones, disambiguators, backoff_word), graph)
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
+    if new_words:
+        add_spelling(graph, lexicon, len(words), disambiguators[0], new_words)
+        write_symbols(directory / PIECES_FILE, lexicon.units)
+        written.append(directory / PIECES_FILE)
     topology = topology or Topology(column_names, partial(_ctc_topology, len(column_names)))
     graph, tokens = _compose(topology.fst(disambiguators), graph), token_symbols(topology.columns)
     kaldifst.arcsort(graph, sort_type="ilabel")

@@ -42,7 +42,8 @@ class Rescorer:
         levels = [Level(*(tensors[f"{name}.{k}"] for name in Level._fields)) for k in range(fields["order"])]
         self._model = NgramModel(fields["words"], levels)
         (self._start,) = self._model.numbers([SENTENCE_START])
-        self._numbers = self._model.numbers([*words, SENTENCE_END])
+        # The last but one stands for every piece, and the last is at `SENTENCE_END_LABEL`.
+        self._first_piece, self._numbers = len(words), self._model.numbers([*words, None, SENTENCE_END])
 
     def rescored(self, lattice: Lattice, beam: float) -> Lattice:
         """`beam` is that of the lattice."""
@@ -50,9 +51,14 @@ class Rescorer:
             return lattice
         lattice, ngrams = self._with_histories(lattice, beam)
         links = lattice.links.copy()
-        links["graph"] *= _GRAPH_SHARE
+        is_piece = links["output"] >= self._first_piece
+        links["graph"][~is_piece] *= _GRAPH_SHARE
         scored = links["is_word"] | (links["output"] == SENTENCE_END_LABEL)
-        links["graph"][scored] -= math.log(10) * self._model.log10_probabilities(ngrams[scored])
+        # A new word keeps its cost, and pays what <s> would for backing off to the unigrams.
+        ngrams[is_piece, -1] = self._start
+        scores = self._model.log10_probabilities(ngrams[scored])
+        scores[is_piece[scored]] -= self._model.levels[0].log10_probabilities[self._start]
+        links["graph"][scored] -= math.log(10) * scores
         return Lattice(lattice.utterances, lattice.nodes, links)
 
     def _with_histories(self, lattice: Lattice, beam: float) -> tuple[Lattice, Array]:
@@ -74,7 +80,8 @@ class Rescorer:
             near = np.flatnonzero(trailing <= beam)
             links, sources, trailing = layer.take(rows[near]), sources[near], trailing[near]
             links["source"] = sources
-            ngram = np.column_stack([histories[sources], self._numbers[links["output"]]])
+            words = self._numbers[np.minimum(links["output"], self._first_piece)]
+            ngram = np.column_stack([histories[sources], words])
             if layer["output"][0] != SENTENCE_END_LABEL:
                 after = np.where(links["is_word"][:, None], ngram[:, 1:], ngram[:, :-1])
                 leaders, ranks, groups = _ranked(links["target"], after, trailing)

@@ -15,6 +15,7 @@ from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
 from orchestrator.decode.rescoring import Rescorer
 from orchestrator.decode.symbols import (
     GRAPH_FILE,
+    PIECES_FILE,
     RESCORING_FILE,
     TOKENS_FILE,
     WORDS_FILE,
@@ -85,6 +86,10 @@ class Searcher:
         self._beam, self._max_active = beam, max_active
         self._directory = graph_directory
         self._words = read_symbols(graph_directory / WORDS_FILE)
+        pieces = graph_directory / PIECES_FILE
+        units = [unit.removesuffix(WORD_END) for unit in read_symbols(pieces)[1:]] if pieces.exists() else []
+        self._last_word = len(self._words) - 1 + len(units)
+        self._texts = [*self._words, *units, *units, ""]
         self._tokens = read_symbols(graph_directory / TOKENS_FILE)[1:]
         self._columns = len(self._tokens) // self.labels_per_column
         try:
@@ -103,7 +108,7 @@ class Searcher:
     ) -> Iterator[tuple[Key, list[list[str]]]]:
         """As `decode`, and faster than one by one. One search serves all settings."""
         for key, paths in self._best_paths(utterances, weights):
-            yield key, list(map(self._words_of, paths))
+            yield key, [list(filter(None, self._words_of(path))) for path in paths]
 
     def timed(self, log_posteriors: Array, weights: Weights) -> list[Span]:
         """The words that `decode` gives, each from its first unit to its last."""
@@ -115,10 +120,15 @@ class Searcher:
         return [
             Span(word, first, first + int(np.flatnonzero(spoken[first:following]).max(initial=-1)) + 1)
             for word, (first, following) in zip(words, pairwise(starts), strict=False)
+            if word
         ]
 
     def _words_of(self, path: Array) -> list[str]:
-        return [self._words[label] for label in path["output"][path["is_word"]].tolist()]
+        """A word is empty if the search has spelt nothing but its end."""
+        words: list[str] = []
+        for label in path["output"][path["output"] > 0].tolist():
+            words.append(self._texts[label] if label <= self._last_word else words.pop() + self._texts[label])
+        return words
 
     def _pauses(self) -> Array:
         """For each column, whether it stands between words."""
@@ -144,7 +154,7 @@ class Searcher:
         for batch in self._batches(utterances):
             keys, costs = zip(*batch, strict=True)
             search = BeamSearch(
-                self._graph, len(self._words) - 1, costs, searched.lm_weight, self._penalty(searched), limits
+                self._graph, self._last_word, costs, searched.lm_weight, self._penalty(searched), limits
             )
             try:
                 lattice = search.run()

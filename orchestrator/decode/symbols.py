@@ -1,8 +1,10 @@
 """The files of a graph directory, and what the labels in them mean.
 
 Input label 0 is epsilon, and label k reads column k - 1 of the network. A second run of labels reads
-the same columns, on the arcs that begin a word. The search adds the word insertion penalty to the scores
-of that second run, so one graph serves every penalty.
+the same columns, on the arcs that begin a word, which tells the words' times.
+
+Output labels are words. If the vocabulary is open, pieces follow them: each unit as it begins a new word,
+each as it goes on with one, and an empty piece on the arcs between those that read no unit.
 """
 
 from collections.abc import Sequence
@@ -15,6 +17,7 @@ GRAPH_FILE = "TLG.fst"
 WORDS_FILE = "words.txt"
 TOKENS_FILE = "tokens.txt"
 ESTIMATED_LM_FILE = "lm.arpa"
+PIECES_FILE = "pieces.txt"
 RESCORING_FILE = "rescoring.safetensors"
 SPELLINGS_FILE = "spellings.json"
 

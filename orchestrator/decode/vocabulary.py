@@ -11,6 +11,7 @@ from orchestrator.decode.greedy import write_spellings
 from orchestrator.decode.kept_words import KeptWords
 from orchestrator.decode.ngram import DEFAULT_SIZE, estimate, estimate_arpa
 from orchestrator.decode.ngram_model import NgramModel
+from orchestrator.decode.open_vocabulary import share_of_new_words
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
@@ -34,12 +35,15 @@ def prepare_search(
     counts = Counter(word for words in text for word in words)
     of_model = spelling.recased(first.words(), counts) if first else spelling.words_of(lm, counts, whole=True)
     more = read_lm_text(options, spelling, counts)
-    lexicon = spelling.lexicon([*counts, *with_text(of_model, more.counts() if more else {})])
+    elsewhere = dict.fromkeys(with_text(of_model, more.counts() if more else {}))
+    lexicon = spelling.lexicon([*counts, *elsewhere])
     written = list(KeptWords(directory).write(lexicon, None if more else lm))
     if options.search == "greedy":
         return written + write_spellings(lexicon, directory, counts)
     topology = OBJECTIVES[options.objective].topology(lexicon, text, options)
     build = partial(build_graph, word_counts=counts, topology=topology, most_ngrams=options.graph_size)
+    if options.open_vocabulary and lexicon.alphabet and not lexicon.unspaced:
+        build = partial(build, new_words=share_of_new_words(counts, elsewhere))
     if lm and not more:
         return written + build(
             lexicon, lm, directory, lm_forms={word: of_model[word][0] for word in of_model}

@@ -105,6 +105,9 @@ class SpeechOptions(Section):
     )
     frame_subsampling_factor: int = option(3, "egs", "Input frames for each output frame.", ge=1, le=8)
     search: Literal["beam", "greedy"] = option("beam", "search", "`greedy` needs no language model.")
+    open_vocabulary: bool = option(
+        True, "search", "Without a lexicon: whether [words outside the LM](decoding.md#new-words) are found."
+    )
     graph_size: int = option(
         2_000_000,
         "search",

@@ -14,6 +14,7 @@ from orchestrator.stages.step import Context, Outline, Step
 _GRAPH_FACTS = [
     "search",
     "graph_size",
+    "open_vocabulary",
     facts.LEXICON,
     facts.ALPHABET,
     facts.LM,

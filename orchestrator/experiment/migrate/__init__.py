@@ -13,6 +13,7 @@ _BEHAVIOUR_OF_VERSION_1 = {
     "case_sensitive": True,
     "tokenization": "literal",
     "init_vocabulary": False,
+    "open_vocabulary": False,
 }
 _NNET2_OF_VERSION_1 = {"max_relative_change": 0.0}
 
