@@ -95,6 +95,9 @@ class BeamSearch:
             tokens, cutoffs = self._read_frame(tokens, time)
         return self._lattice(self._prune(0, np.full(self._frames[-1].tokens, np.inf, np.float32)))
 
+    def tokens_per_frame(self) -> float:
+        return sum(frame.tokens for frame in self._frames) / int((self._lengths + 1).sum())
+
     def _read_frame(self, tokens: _Tokens, time: int) -> tuple[_Tokens, Array]:
         """Also gives each utterance's cutoff."""
         order = np.argsort(tokens.owners.astype(np.uint8), kind="stable")

@@ -96,6 +96,8 @@ class Searcher:
             self._graph, self._stored_places = map_graph(graph_directory / GRAPH_FILE).sorted()
         except (FileNotFoundError, InputError):
             raise self._damaged() from None
+        # In a frame of an utterance, as last seen. It changes the speed, and no result.
+        self._paths: float = min(max_active, len(self._graph.states))
         tables = graph_directory / RESCORING_FILE
         self._rescorer = Rescorer(tables, self._words) if tables.exists() else None
 
@@ -160,13 +162,13 @@ class Searcher:
                 lattice = search.run()
             except IndexError as error:
                 raise self._damaged() from error
+            self._paths = search.tokens_per_frame()
             if self._rescorer:
                 lattice = self._rescorer.rescored(lattice, limits.lattice_beam)
             yield from zip(keys, lattice.best_paths(lm_weights, penalties), strict=True)
 
     def _batches(self, utterances: Iterable[tuple[Key, Array]]) -> Iterator[list[tuple[Key, Array]]]:
         """With the cost of each input label in each frame."""
-        most = min(_PATHS_AT_ONCE // min(self._max_active, len(self._graph.states)), MOST_UTTERANCES)
         most_frames = min(_FRAMES_AT_ONCE, _SCORES_AT_ONCE // len(self._tokens))
         batch, frames = [], 0
         for key, log_posteriors in utterances:
@@ -177,7 +179,8 @@ class Searcher:
                     -np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR), self.labels_per_column
                 )
             batch.append((key, costs))
-            if (frames := frames + len(costs)) >= most_frames or len(batch) >= most:
+            is_full = len(batch) == MOST_UTTERANCES or len(batch) * self._paths >= _PATHS_AT_ONCE
+            if (frames := frames + len(costs)) >= most_frames or is_full:
                 yield batch
                 batch, frames = [], 0
         if batch:
