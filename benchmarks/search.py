@@ -37,14 +37,22 @@ def faster_decoder(
     return kaldifst.get_linear_symbol_sequence(decoder.get_best_path()[1])[2]
 
 
-def main(exp: Path | None = None, utterances: int = 200, beam: float = 16, max_active: int = 7000) -> Comparison:
+def main(
+    exp: Path | None = None, utterances: int = 200, beam: float = 16, max_active: int = 7000
+) -> Comparison:
     if not exp or ((experiment := Experiment(exp)).graph / PIECES_FILE).exists():
         raise Lacking("needs a finished experiment with a closed vocabulary; run it alone, and name one")
     search, weights = read_choice(experiment.choice)
     scores = dict(read_shard(experiment.posteriors(DEV), 0, 1))
     scores = {key: scores[key] for key in sorted(scores)[:: -(-len(scores) // utterances)]}
-    text, words = read_table(experiment.data(DEV) / "text", str.split), read_symbols(experiment.graph / WORDS_FILE)
-    searcher, graph = search.open(experiment.graph), kaldifst.StdConstFst.read(str(experiment.graph / GRAPH_FILE))
+    text, words = (
+        read_table(experiment.data(DEV) / "text", str.split),
+        read_symbols(experiment.graph / WORDS_FILE),
+    )
+    searcher, graph = (
+        search.open(experiment.graph),
+        kaldifst.StdConstFst.read(str(experiment.graph / GRAPH_FILE)),
+    )
 
     def korch(settings: list[Weights]) -> list[list[str]]:
         return [found[0] for _, found in searcher.decode_all(scores.items(), settings)]

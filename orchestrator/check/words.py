@@ -223,7 +223,7 @@ def _check_coverage(
         unknown -= recased
     if unknown.total() > _HIGH_OOV_RATE * counts.total():
         shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
-        problem = f"are not in {source}, so they cannot be recognised, such as {shown}"
+        problem = f"are not in {source}, so most or all will be missed, such as {shown}"
         report(
             "high-oov-rate", unknown, f"{problem}. Give an lm or lm_text, and any lexicon, with more words."
         )

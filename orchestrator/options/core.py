@@ -194,7 +194,7 @@ class Options(StepOptions, SpeechOptions):
     seed: int = option(0, "train", "Seeds the first weights, the shuffling and the noise.", ge=0, lt=2**32)
 
     beam: float = option(16.0, "search", "The search beam.", gt=0)
-    max_active: int = option(7000, "search", "The most states that the search keeps in a frame.", ge=2)
+    max_active: int = option(7000, "search", "The most paths that the search keeps in a frame.", ge=2)
     lm_weights: CommaList[Annotated[float, Field(gt=0)]] = option(
         [0.4, 0.7, 1.0, 1.3, 1.6], "sweep", "LM weights to try on the dev set.", min_length=1
     )
