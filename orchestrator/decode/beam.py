@@ -133,9 +133,8 @@ class BeamSearch:
             if len(inside) > most:
                 near = own.take(inside)
                 cutoffs[owner] = cutoff = np.partition(near, most - 1)[most - 1]
-                inside = inside.compress(near <= cutoff)
-                if len(inside) > most:  # by ties
-                    inside = inside[own[inside].argsort(kind="stable")[:most]]
+                better, tied = (inside.compress(each) for each in (near < cutoff, near == cutoff))
+                inside = np.concatenate([better, tied[: most - len(better)]])
             elif len(inside) < min(least, end - start):
                 inside = own.argsort(kind="stable")[:least]
                 cutoffs[owner] = own[inside[-1]]
