@@ -158,8 +158,7 @@ class BeamSearch:
             layers.append(tokens)
         if len(layers) == 1:
             return tokens
-        owners, states, costs = zip(*layers, strict=True)
-        return _Tokens(np.concatenate(owners), joined(states), np.concatenate(costs))
+        return _Tokens(*map(joined, zip(*layers, strict=True)))
 
     def _add_layer(self, owners: Array, sources: Array, places: Array, arcs: Array, costs: Array) -> _Tokens:
         """Steps into the same state meet in one token."""
@@ -284,4 +283,4 @@ def distinct(keys: Array) -> tuple[Array, Array]:
 
 def joined(records: Sequence[Array]) -> Array:
     """`np.concatenate` copies records field by field."""
-    return np.frombuffer(b"".join(records), records[0].dtype)
+    return np.frombuffer(b"".join(each.view(np.uint8).data for each in records), records[0].dtype)

@@ -1,9 +1,9 @@
 """The grid of weights that the dev set tries, and the choice among them."""
 
 from collections.abc import Mapping
-from statistics import fmean, median_low
+from statistics import fmean
 
-from orchestrator.decode.search import Weights
+from orchestrator.decode.search import Weights, middle
 from orchestrator.options import Options
 
 
@@ -15,7 +15,7 @@ def grid(options: Options) -> list[Weights]:
 
 
 def middle_of_grid(options: Options) -> Weights:
-    return Weights(median_low(options.lm_weights), median_low(options.word_insertion_penalties))
+    return middle(grid(options))
 
 
 def choose_weights(errors: Mapping[Weights, int]) -> Weights:
