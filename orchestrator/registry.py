@@ -86,6 +86,7 @@ NETWORKS: "Registry[NetworkSpec]" = Registry(
     {
         "tdnn": "networks:TdnnSpec",
         "tdnnf": "networks:TdnnfSpec",
+        "conformer": "networks:ConformerSpec",
         "deepspeech": "networks:DeepSpeechSpec",
         "pnorm": "objectives.nnet2:PnormSpec",
         "nnet3": "objectives.nnet3:Nnet3Spec",

@@ -1,16 +1,20 @@
 """The networks that an objective can train, and their options. The modules beside this one need torch."""
 
+import difflib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import KorchError
 from orchestrator.options import Options, Part, Section, names_in, option
+from orchestrator.options.section import as_mapping
 from orchestrator.registry import NETWORKS
 
 if TYPE_CHECKING:
     from orchestrator.base.tensors import Array
     from orchestrator.networks.base import Network
+
+MODEL_OPTIONS = "model_options"
 
 
 class NetworkSpec(Part):
@@ -30,6 +34,28 @@ def network_options(options: Options) -> dict[str, Any]:
     return options.model_dump(
         include={*names_in("network")} - options.unused() | {"frame_subsampling_factor"}
     )
+
+
+def unfolded(values: Mapping[str, Any], model: object, from_files: Container[str] = ()) -> dict[str, Any]:
+    """What `model_options` says of a declared option counts as that option. A network may take the rest."""
+    try:
+        nested = as_mapping(values[MODEL_OPTIONS])
+    except (KeyError, ValueError):
+        return dict(values)
+    takes_rest = model in NETWORKS and MODEL_OPTIONS in NETWORKS[str(model)].fields()
+    specs = [NETWORKS[str(model)]] if takes_rest else NETWORKS.values()
+    declared = {"num_hidden_layers", *(name for spec in specs for name in spec.fields())} - {MODEL_OPTIONS}
+    rest = {name: value for name, value in nested.items() if name not in declared}
+    if rest and not takes_rest:
+        (nearest,) = difflib.get_close_matches(name := min(rest), declared, 1, 0)
+        raise KorchError(
+            f"{MODEL_OPTIONS} has {name!r}, which is no network's option. Did you mean {nearest}?"
+        )
+    flat = {name: value for name, value in values.items() if name != MODEL_OPTIONS}
+    # What is typed counts before what a file says.
+    typed = {name for name in flat if MODEL_OPTIONS in from_files and name not in from_files}
+    flat |= {name: value for name, value in nested.items() if name in declared - typed}
+    return flat | ({MODEL_OPTIONS: rest} if takes_rest else {})
 
 
 def build_network(description: Mapping[str, Any]) -> "Network":
@@ -54,6 +80,19 @@ class TdnnfOptions(TdnnOptions):
     bottleneck_dim: int = option(64, "network", "The width between a `tdnnf` layer's factors.", ge=1)
 
 
+class ConformerOptions(TdnnOptions):
+    num_heads: int = option(4, "network", "Attention heads in a `conformer` block.", ge=1, le=256)
+    attention_context: int = option(
+        32, "network", "Output frames to either side that a block's attention sees.", ge=1, le=1024
+    )
+    kernel_size: int = option(
+        15, "network", "Output frames in a block's convolution. It is odd.", ge=1, le=255
+    )
+    feedforward_factor: int = option(
+        4, "network", "The width inside a feed-forward layer, as a multiple of `hidden_dim`.", ge=1, le=16
+    )
+
+
 class TdnnSpec(NetworkSpec):
     module, sections = "orchestrator.networks.tdnn:Tdnn", (TdnnOptions,)
 
@@ -73,6 +112,21 @@ class TdnnfSpec(NetworkSpec):
         from orchestrator.networks.constraint import constrain
 
         constrain(tensors)
+
+
+class ConformerSpec(NetworkSpec):
+    module, sections = "orchestrator.networks.conformer:Conformer", (ConformerOptions,)
+    defaults = {"hidden_dim": 128, "num_hidden_layers": 4}
+
+    def check(self, options: Options) -> None:
+        own = ConformerOptions.of(options)
+        if spare := -own.hidden_dim % (2 * own.num_heads):
+            raise KorchError(
+                f"hidden_dim={own.hidden_dim} does not give each of num_heads={own.num_heads} an even "
+                f"width. Set it to {own.hidden_dim + spare}."
+            )
+        if own.kernel_size % 2 == 0:
+            raise KorchError(f"kernel_size={own.kernel_size} has no middle. Set it to {own.kernel_size + 1}.")
 
 
 class DeepSpeechSpec(NetworkSpec):

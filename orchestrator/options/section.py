@@ -1,11 +1,14 @@
 """Sections of options, the parts that bring them, and which options a choice of parts leaves unused."""
 
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
@@ -39,6 +42,27 @@ def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def as_mapping(value: Any) -> dict[str, Any]:
+    with suppress(yaml.YAMLError):
+        value = yaml.load(value, yaml.BaseLoader) if isinstance(value, str) else value
+    # YAML reads `{name:value}` as a name with no value.
+    if isinstance(value, Mapping | None) and all(str(name).isidentifier() for name in value or ()):
+        return {name: _as_written(each) for name, each in (value or {}).items()}
+    raise ValueError('a mapping, such as "{name: value, other: value}"')
+
+
+def _as_written(value: Any) -> Any:
+    """Within a mapping on its command line, Snakemake leaves numbers and truth values as text."""
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    if isinstance(value, Mapping):
+        return {name: _as_written(each) for name, each in value.items()}
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value.lower() if value in ("True", "False") else value)
+    return value
 
 
 _Item = TypeVar("_Item")

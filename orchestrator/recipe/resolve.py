@@ -22,6 +22,7 @@ from orchestrator.errors import InputError, KorchError
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment, lender_of
 from orchestrator.experiment.stamps import read_facts, step_name
 from orchestrator.features.config import FeatureConfig, Kind, kind_of_config, read_feature_config
+from orchestrator.networks import unfolded
 from orchestrator.options import Options, check_options, default_of, unused_by
 from orchestrator.recipe.config_file import read_config
 from orchestrator.recipe.init_model import InitModel, carried_lm, read_init_model, words_of_model
@@ -88,9 +89,11 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     if recipe is not None:
         for path, values in reversed(read_lineage(str(recipe)).items()):
             # A variant does not run into its base's experiment.
+            values = unfolded(values, {**given, **own, **values}.get("model"))
             own = {**own, "exp": Path("exp", path.parent.name), **values}
             files |= dict.fromkeys(values.keys() - given.keys(), path)
         given = {**given, "recipe": recipe}
+    given = unfolded(given, {**own, **given}.get("model"), files)
     place = {
         name: value for name, value in {**own, **given}.items() if name in ("exp", "recipe", "init_model")
     }

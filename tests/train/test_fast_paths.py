@@ -19,6 +19,7 @@ from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
 from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import Steps
+from tests.networks.test_conformer import SMALL_CONFORMER
 from tests.objectives.nnet2 import test_pnorm
 from tests.runtime import recording
 from tests.train.test_step import DESCRIPTION, NOISE, examples, steps_of
@@ -55,6 +56,7 @@ def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings)
         {"bottleneck_dim": 8, "optimizer": "muon", **DESCRIPTION},
     )
     worker.has_fast_paths, description["model"] = fast, model
+    description |= SMALL_CONFORMER if model == "conformer" else {}
     network = build_network(description)
     network.initialise(torch.Generator().manual_seed(0))
     first = copy.deepcopy(network.to(device).state_dict())
@@ -76,7 +78,7 @@ def assert_alike(fast, plain, tolerance):
     assert (fast[1] - plain[1]).norm() < tolerance * plain[1].norm()
 
 
-@pytest.mark.parametrize("model", ["tdnnf", "deepspeech"])
+@pytest.mark.parametrize("model", ["tdnnf", "deepspeech", "conformer"])
 def test_padded_and_replayed_steps_are_the_plain_ones_whatever_the_job(model, replays, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM cannot be recorded.
     fast = train(fast=True, model=model)
@@ -85,11 +87,11 @@ def test_padded_and_replayed_steps_are_the_plain_ones_whatever_the_job(model, re
     assert_alike(fast, train(fast=False, model=model), 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_sixteen_bits_are_cast_in_one_launch(precision, replays):
-    fast = train(fast=True, model="tdnn", precision=precision)
+@pytest.mark.parametrize(("model", "precision"), [("tdnn", "bf16"), ("tdnn", "fp16"), ("conformer", "bf16")])
+def test_sixteen_bits_are_cast_in_one_launch(model, precision, replays):
+    fast = train(fast=True, model=model, precision=precision)
     assert fast[2]["fast_paths"] == ["fused", "graph", "kernel"]
-    assert_alike(fast, train(fast=False, model="tdnn", precision=precision), 0.2)
+    assert_alike(fast, train(fast=False, model=model, precision=precision), 0.2)
 
 
 def test_a_card_that_splits_minibatches_keeps_the_kernel_alone(replays):
@@ -194,7 +196,7 @@ def test_a_users_module_is_captured_only_if_it_says_so(capturable, replays, monk
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["tdnn", "tdnnf", "deepspeech"])
+@pytest.mark.parametrize("model", ["tdnn", "tdnnf", "deepspeech", "conformer"])
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
     precision = Device("cuda").choose_precision(precision)

@@ -1,5 +1,6 @@
 """Wraps the module, so that a job with it is as pure a function as with korch's own networks."""
 
+import copy
 import inspect
 import random
 import threading
@@ -97,5 +98,7 @@ class UserNetwork(PlainNetwork):
         offered["subsampling"] = self.subsampling
         wanted = inspect.signature(self._class).parameters
         named = {name: value for name, value in offered.items() if name in wanted}
+        # The module may change what it is given, and is built more than once.
+        named |= copy.deepcopy(self.description.get("model_options", {}))
         with seeded(seed), blaming(self._name, "calling __init__(feature_dim, num_outputs)"):
             return self._class(self.description["feature_dim"], outputs, **named)
