@@ -31,13 +31,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.harness import Comparison, alternate, run_benchmark
 from orchestrator.base.heap import keep_freed_memory
+from orchestrator.corpus.kaldi_inputs import Given, read_given
 from orchestrator.corpus.table import read_table
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.egs.index import write_egs, write_index
 from orchestrator.experiment.paths import TRAIN
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
-from orchestrator.features.given import index_given, write_given
+from orchestrator.features.given import index_given
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.objectives.lfmmi.egs import write_chain_egs
 from orchestrator.options import Options
@@ -100,14 +101,14 @@ def prepare(folder: Path) -> None:
         store(folder / form, ready)
         if form == "CM":
             store(folder / "ivectors", ready)
-            index_given(folder / form, folder / form, ready, [], CONFIG, "speaker")
+            index_given(folder / form, ready, read_given(folder / form, ready, [], "speaker"), CONFIG)
     random = np.random.default_rng(1)
     ivectors = {
         key: random.standard_normal((-(-len(matrix) // IVECTOR_PERIOD), IVECTOR_DIM), np.float32)
         for key, matrix in matrices.items()
     }
     statistics, places = read_table(folder / "own/cmvn.scp", str), compress(folder / "iv", ivectors, "CM")
-    write_given(folder / "ivectors", utterances, statistics, places, IVECTOR_PERIOD, CONFIG)
+    index_given(folder / "ivectors", utterances, Given(statistics, places, IVECTOR_PERIOD), CONFIG)
 
     texts = {each.id: each.words for each in utterances}
     write_egs(folder / "ctc", TRAIN, features, texts, lexicon, NETWORK.subsampling)

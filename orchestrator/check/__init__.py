@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from orchestrator.base.heap import without_cycles
 from orchestrator.check.dimensions import check_dimensions
@@ -31,15 +30,6 @@ from orchestrator.registry import OBJECTIVES
 from orchestrator.units.guesses import Words
 
 
-class Scope(NamedTuple):
-    heard: Collection[str]
-    """The sets whose audio is opened."""
-    most_costly: int | None = None
-    """The most pipes and ready-made matrices that are read in a set."""
-    held_out: bool = False
-    """Whether a dev set that is held out gets the warnings of one that is given. The errors are the same."""
-
-
 @dataclass(frozen=True)
 class Summary:
     utterances: int
@@ -58,11 +48,17 @@ def check_inputs(
     words: Words | None,
     config: FeatureConfig,
     problems: Problems,
-    scope: Scope,
+    opened: Collection[str],
+    most_costly: int | None = None,
+    held_out: bool = False,
 ) -> dict[str, Summary]:
-    """Of the sets as they are listed."""
+    """Of the sets as they are listed. Only those that are `opened` have their audio read.
+
+    `most_costly` limits the pipes and ready-made matrices that are read in a set. With `held_out`, a dev set
+    that is held out gets the warnings of one that is given. The errors are the same.
+    """
     listed, spelling, lexicon = inputs.listed, inputs.spelling, None
-    heard = {TRAIN if name not in listed.sets else name for name in scope.heard}
+    heard = {TRAIN if name not in listed.sets else name for name in opened}
     if inputs.lm:
         with problems.noting():
             check_arpa(inputs.lm, problems)
@@ -78,7 +74,7 @@ def check_inputs(
             check_gaps(listed, words, problems)
     summaries = {}
     for name, utterances in listed.sets.items():
-        seconds = measure_seconds(utterances, config, problems, name in heard, scope.most_costly)
+        seconds = measure_seconds(utterances, config, problems, name in heard, most_costly)
         check_transcripts(utterances, problems)
         left_out: set[str] = set()
         if spelling and lexicon and words:
@@ -97,13 +93,13 @@ def check_inputs(
         )
     _check_pairing(options, listed, problems)
     _check_speeds(options, inputs.sets[TRAIN], problems)
-    judged = inputs if scope.held_out else listed
+    judged = inputs if held_out else listed
     if words:
         check_language_model(options, judged, words, problems)
-    if scope.heard:
+    if opened:
         check_dimensions(listed.sets, options, config, problems)
         # A run compares the features themselves, later.
-        listens = scope.most_costly is None
+        listens = most_costly is None
         check_overlap(
             judged.sets, problems, config, listens * sum(each.seconds for each in summaries.values())
         )

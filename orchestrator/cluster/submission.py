@@ -9,7 +9,6 @@ from orchestrator.base.console import say, warn
 from orchestrator.cluster.job import Ending, QueueJob
 from orchestrator.cluster.queue import Queue
 from orchestrator.errors import KorchError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.last_run import EXIT_REPORTED, failure_file
 from orchestrator.experiment.paths import Experiment
 from orchestrator.slots import joblog
@@ -87,6 +86,6 @@ class Submission:
 
     def _progress(self) -> tuple[int, int]:
         """The newest checkpoint, and the jobs that have finished from it. Both outlast an interruption."""
-        checkpoints = Checkpoints(self._experiment.models)
+        checkpoints = self._experiment.checkpoints
         newest = max(checkpoints.kept(), default=-1)
         return newest, len(checkpoints.job_models(newest))

@@ -12,7 +12,6 @@ from typing import Any, Self
 from orchestrator.base.console import say, warn
 from orchestrator.errors import KorchError, explain
 from orchestrator.evaluation.budget import OBJECTIVE, OVERHEAD, WER, Budget
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History, describe
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.options import Options
@@ -51,7 +50,7 @@ class BackgroundEvaluator:
         """`command` starts a worker. `conditions` digests what a WER depends on beside the checkpoint."""
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._command, self._conditions = command, conditions
-        self._history, self._checkpoints = History(experiment), Checkpoints(experiment.models)
+        self._history, self._checkpoints = History(experiment), experiment.checkpoints
         self._budget = Budget(experiment, options, plan.schedule)
         self._iteration = self._end = 0
         self._charged = 0.0

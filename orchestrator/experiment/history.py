@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.base.records import append_record, drop_torn_line, read_records, write_records
 from orchestrator.base.wording import counted
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ Record = dict[str, Any]
 
 class History:
     def __init__(self, experiment: Experiment) -> None:
-        self._experiment, self._checkpoints = experiment, Checkpoints(experiment.models)
+        self._experiment, self._checkpoints = experiment, experiment.checkpoints
         self.records = list(read_records(experiment.evaluations))
 
     def add(self, record: Record) -> None:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.experiment.checkpoints import Checkpoints
+
 TRAIN = "train"
 DEV = "dev"
 
@@ -54,6 +56,10 @@ class Experiment:
     previous = _Place("previous")
     graph = _Place("graph")
     report = _Place("report.html")
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.models)
 
     def folders(self) -> list[Path]:
         """Those of the stages' results."""

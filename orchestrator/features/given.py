@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from orchestrator.base.console import warn
 from orchestrator.base.tensors import Array, open_tensors, write_tensors
-from orchestrator.corpus.kaldi_inputs import read_given, read_statistics
+from orchestrator.corpus.kaldi_inputs import Given, read_statistics
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
 from orchestrator.features.cmvn import Cmvn, Moments
@@ -31,30 +31,10 @@ _CONSTANT_DEVIATION = 1e-3
 
 
 def index_given(
-    directory: Path,
-    data: Path,
-    utterances: Sequence[Utterance],
-    ivector_dirs: Sequence[Path],
-    config: FeatureConfig,
-    cmvn: Cmvn,
+    directory: Path, utterances: Sequence[Utterance], given: Given, config: FeatureConfig
 ) -> list[Path]:
-    """For a gathered directory, from the user's data directory."""
-    given = read_given(data, utterances, ivector_dirs, cmvn)
-    return write_given(directory, utterances, given.statistics, given.ivectors, given.ivector_period, config)
-
-
-def write_given(
-    directory: Path,
-    utterances: Sequence[Utterance],
-    statistics: Mapping[str, str],
-    ivectors: Mapping[str, str],
-    period: int,
-    config: FeatureConfig,
-) -> list[Path]:
-    """For a gathered directory. The mappings give the places of matrices, by speaker and by utterance.
-
-    The features' own statistics stand in for those that are not given, or do not fit.
-    """
+    """For a gathered directory. The features' own statistics stand in for absent or unfit ones."""
+    statistics, ivectors, period = given
     features = FeatureSet(directory, "none")
     speakers, numbers = np.unique([each.speaker for each in utterances], return_inverse=True)
     _, means, variances = own = _read_moments(speakers, read_statistics(directory, utterances), features.dim)

@@ -13,6 +13,7 @@ import numpy as np
 from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.corpus.kaldi_inputs import read_given
 from orchestrator.corpus.text import join_unspaced
 from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
@@ -111,8 +112,8 @@ class Transcriber:
             write_shard(utterances, self._config, [1.0], Path(scratch), 0)
             gather(Path(scratch), 1)
             if "norm_vars" in self._description:
-                cmvn = self._description["cmvn"]
-                index_given(Path(scratch), Path(path), utterances, ivectors, self._config, cmvn)
+                given = read_given(Path(path), utterances, ivectors, self._description["cmvn"])
+                index_given(Path(scratch), utterances, given, self._config)
             with cpu_worker() as worker:
                 features = worker.features(Path(scratch), self._description)
             check_dimension(Path(path), features.dim, self._description)

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, Literal
 
 from orchestrator.base.files import read_record_or_empty
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History, measure, with_wer
 from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.paths import DEV, Experiment
@@ -51,7 +50,7 @@ class Status:
     def __init__(self, experiment: Experiment, run: RunState) -> None:
         self.experiment, self.run, self.time = experiment, run, time.time()
         self.schedule = read_schedule(experiment.schedule)
-        kept = Checkpoints(experiment.models).kept()
+        kept = experiment.checkpoints.kept()
         # The checkpoints tell how far training stands, also after `stage=`. They may be deleted later.
         reached = kept[-1] if kept else len(self.schedule) if experiment.final.exists() else 0
         self.accounts = read_accounts(experiment, min(reached, len(self.schedule)))

@@ -30,7 +30,7 @@ Texts = Mapping[str, Mapping[str, Sequence[str]]]
 
 
 class Sources:
-    """The files that an objective reads besides the corpus, once they have passed its checks."""
+    """What an objective's results depend on besides the corpus, once that has passed its checks."""
 
     def facts(self, digests: "Digests") -> dict[str, str]:
         return {}
@@ -70,8 +70,6 @@ class Objective(Part):
     """Whether it trains on transcripts. If not, it has no units or LM, and its own kind of `init_model`."""
     all_pronunciations = False
     """Whether it trains on more than the first of each word."""
-    facts: Mapping[str, str] = {}
-    """What else its egs and graph depend on."""
 
     @cached_property
     def criterion(self) -> "Criterion":
@@ -168,7 +166,7 @@ class Objective(Part):
     def combine(
         self, experiment: Experiment, options: Options, late: range, pool: "Pool", features: Description
     ) -> None:
-        """Writes the final model, from the `late` checkpoints."""
+        """Writes the final model, from the `late` checkpoints. `features` says how its input is computed."""
         from orchestrator.train.combine import best_mean
 
         best_mean(experiment, options, late, pool, features)

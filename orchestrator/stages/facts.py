@@ -112,7 +112,6 @@ def gather_facts(
     ]:
         facts[LM_WORDS] = digest_lines((*each, each[0] in guessed) for each in sorted(adapted))
     objective = OBJECTIVES[options.objective]
-    facts |= objective.facts
     for name in (TRAIN, DEV):
         # Words that only the decoder knows do not touch training, nor with CTC do further pronunciations.
         # A guess counts as one, whatever its phones, since the experiment keeps it.

@@ -55,15 +55,12 @@ class Preflight:
             check_defined(options.model)
 
     def check(
-        self, heard: Collection[str], most_costly: int | None = None, *, held_out: bool = False
+        self, opened: Collection[str], most_costly: int | None = None, *, held_out: bool = False
     ) -> dict[str, "Summary"]:
-        """The arguments are those of a `Scope`."""
-        from orchestrator.check import Scope, check_inputs
+        from orchestrator.check import check_inputs
 
-        scope = Scope(heard, most_costly, held_out)
-        return check_inputs(
-            self.fit.options, self.inputs, self.words, self.feature_config, self.problems, scope
-        )
+        read = self.fit.options, self.inputs, self.words, self.feature_config
+        return check_inputs(*read, self.problems, opened, most_costly, held_out)
 
     def _match_words(self, options: ResolvedOptions) -> Words | None:
         """A language model that cannot be read does not hide the faults of the lexicon."""

@@ -94,7 +94,7 @@ def await_inputs(experiment: Experiment, name: str) -> None:
         for product in stamps.products(each):
             latency.await_file(product)
         if (stamp := stamps.read(each)) and "end" in stamp.notes:
-            _await_checkpoint(Checkpoints(experiment.models), stamp.notes["end"])
+            _await_checkpoint(experiment.checkpoints, stamp.notes["end"])
 
 
 def _await_checkpoint(checkpoints: Checkpoints, iteration: int) -> None:

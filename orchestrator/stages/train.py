@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from orchestrator.base.console import say
 from orchestrator.base.files import write_text
 from orchestrator.base.heap import keep_freed_memory
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import digest_lines
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, SCHEDULE, Stamps, read_facts
 from orchestrator.options import Options, names_in
+from orchestrator.registry import OBJECTIVES
 from orchestrator.stages import facts
 from orchestrator.stages.data import DATA
 from orchestrator.stages.egs import EGS, example_facts
@@ -85,15 +85,15 @@ def train_block(context: Context) -> list[Path]:
     first = plan.schedule[0].jobs if plan.schedule and not context.plan.ledger else 1
     with context.pool(plan.most_jobs, announce=True, min_jobs=first) as pool:
         if _train(context, plan, pool, end) is not None:
-            context.notes["end"] = min(end, Checkpoints(context.experiment.models).kept()[-1])
+            context.notes["end"] = min(end, context.experiment.checkpoints.kept()[-1])
     return []
 
 
 def combine(context: Context) -> list[Path]:
-    from orchestrator.train import combine
+    from orchestrator.train.combine import candidate_sizes
 
     experiment, plan = context.experiment, _plan(context)
-    with context.pool(len(combine.candidate_sizes(len(plan.late)))) as pool:
+    with context.pool(len(candidate_sizes(len(plan.late)))) as pool:
         # This trains only if a late model has been damaged since.
         late = plan.late
         if (best := _train(context, plan, pool, len(plan.schedule))) is not None:
@@ -103,7 +103,8 @@ def combine(context: Context) -> list[Path]:
         # How ready-made features were computed is not known.
         ready_made = (experiment.data(TRAIN) / "feats.scp").exists()
         features = {} if ready_made else asdict(context.plan.feature_config)
-        combine.combine(experiment, context.options, late, pool, features)
+        OBJECTIVES[context.options.objective].combine(experiment, context.options, late, pool, features)
+        experiment.checkpoints.clear_jobs()
     return [experiment.final]
 
 

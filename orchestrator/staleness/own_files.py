@@ -10,7 +10,6 @@ from orchestrator.base.files import read_record, write_record
 from orchestrator.base.records import read_records
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, KorchError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import GRAPH, Stamps, read_facts
 from orchestrator.stages.data import DATA
@@ -105,7 +104,7 @@ class OwnFiles:
 
     def _foreign_models(self) -> Iterator[Path]:
         """Training would take them for its own, and clean them up."""
-        experiment, checkpoints = self._experiment, Checkpoints(self._experiment.models)
+        experiment, checkpoints = self._experiment, self._experiment.checkpoints
         kept, last = checkpoints.kept(), 0
         with suppress(DamagedFileError):
             last = len(read_schedule(experiment.schedule))
@@ -124,7 +123,7 @@ class OwnFiles:
 
 def doubtful_checkpoints(experiment: Experiment) -> list[Path]:
     """Numbered models that are not those which the training's records tell of: the user's, or damaged."""
-    checkpoints = Checkpoints(experiment.models)
+    checkpoints = experiment.checkpoints
     if not (kept := checkpoints.kept()):
         return []
     # Imported late, since they need numpy.

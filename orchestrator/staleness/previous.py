@@ -23,7 +23,6 @@ from orchestrator.base.files import (
 )
 from orchestrator.corpus.table import read_table
 from orchestrator.errors import DamagedFileError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.last_run import stored_plan
 from orchestrator.experiment.migrate import DEFAULTS
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
@@ -124,7 +123,7 @@ def _numbers(experiment: Experiment) -> list[int]:
 
 
 def _models(experiment: Experiment) -> list[Path]:
-    checkpoints = Checkpoints(experiment.models)
+    checkpoints = experiment.checkpoints
     return [path for path in (*map(checkpoints.model, checkpoints.kept()), experiment.final) if path.exists()]
 
 
@@ -142,7 +141,7 @@ def _complete(kept: Experiment, experiment: Experiment) -> None:
 
     if not (plan := stored_plan(kept)):
         return
-    options, checkpoints = Options(**plan["options"]), Checkpoints(kept.models)
+    options, checkpoints = Options(**plan["options"]), kept.checkpoints
     features = {} if (experiment.data(TRAIN) / "feats.scp").exists() else plan["feature_config"]
     for iteration in reversed(checkpoints.kept()):
         if not kept.final.exists():

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.files import copy_file, link_file, sync_directory
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.experiment.stamps import LAST_BLOCK, SCHEDULE, Facts, Stamps, read_facts
@@ -57,7 +56,7 @@ def _by_features(then: Facts, now: Facts, same: set[str], *, strict: bool) -> Fa
 
 def _bring_back(experiment: Experiment, kept: Experiment, plan: RunPlan, seen: Facts) -> None:
     """The checkpoints and their records, and the later results that still stand."""
-    checkpoints, steps = Checkpoints(kept.models), list(plan.steps.values())
+    checkpoints, steps = kept.checkpoints, list(plan.steps.values())
     # The records go first, since they tell korch's checkpoints from a user's files.
     for path in [*kept.records(), *kept.training_logs()]:
         copy_file(path, experiment.place_of(path, kept), durable=path.suffix != ".log")

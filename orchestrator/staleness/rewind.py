@@ -8,7 +8,6 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.base.files import PARTIAL_SUFFIX, copy_file, is_partial
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.history import History
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.stamps import Stamps, step_name, write_facts
@@ -45,7 +44,7 @@ def rewind(experiment: Experiment, steps: Sequence[Step], survey: Survey) -> Non
     for path in _partial_files(experiment):
         path.unlink(missing_ok=True)
     if survey.restart is not None:
-        Checkpoints(experiment.models).rewind(survey.restart)
+        experiment.checkpoints.rewind(survey.restart)
         History(experiment).rewind(survey.restart)
     if survey.restart == 0:
         for path in [*experiment.records(), *experiment.training_logs()]:

@@ -47,24 +47,21 @@ class Run:
         """Reads the user's input, so that its faults show before any job starts. A queue has no `cores`."""
         self.experiment = locate(options)
         self.options = options
-        self._init_model = options.starts_from
         self._digests = Digests(self.experiment.stamps / "digests.json")
         self._preflight = read = Preflight(options, on_listed=self._digest_files)
-        self.inputs, self.feature_config, self._problems = read.inputs, read.feature_config, read.problems
-        if self._problems.errors:
+        self.inputs, self.feature_config = read.inputs, read.feature_config
+        if read.problems.errors:
             # The audio's faults are told in the same breath.
             self._check(self.inputs.sets)
         self.fit, self.sources = as_fitted_before(read.fit, self.experiment), read.sources
         self.options = options = self.fit.options
         sets, words = self.inputs.sets, read.words
-        self._names = list(sets)
         said = self.inputs.vocabularies[TRAIN] | self.inputs.vocabularies[DEV]
         self.lexicon = words.gaps.roughly_filled(words.lexicon, said) if words else None
-        self._words, self._guesses = words, bool(words and words.gaps)
         self._protect_users_files()
         searches = {name: search_shards(options, sets[name], cores) for name in sets if name != TRAIN}
         sizes = {name: len(each) for name, each in sets.items()}
-        self.outline = Outline(sizes, searches, self._guesses)
+        self.outline = Outline(sizes, searches, bool(words and words.gaps))
         self.steps = plan_steps(options, self.outline)
 
     def _digest_files(self, inputs: Inputs) -> None:
@@ -73,26 +70,17 @@ class Run:
         self._digests.of(path for paths in self._files.values() for path in paths if path.is_file())
 
     def survey(self) -> Survey:
-        facts = gather_facts(
-            self.options,
-            self.inputs,
-            self.lexicon,
-            self._words,
-            self.feature_config,
-            self._digests,
-        )
+        options, words = self.options, self._preflight.words
+        facts = gather_facts(options, self.inputs, self.lexicon, words, self.feature_config, self._digests)
         facts |= self.sources.facts(self._digests) if self.sources else {}
-        if self._init_model:
-            facts[INIT_MODEL] = self._init_model.checksum
+        if start := options.starts_from:
+            facts[INIT_MODEL] = start.checksum
         facts[DEFAULTS] = asdict(self.fit.defaults)
-        surveyor = Surveyor(
-            self.experiment, self.options, facts, self._digests, self.fit.fresh, self.inputs.sets
-        )
+        surveyor = Surveyor(self.experiment, options, facts, self._digests, self.fit.fresh, self.inputs.sets)
         survey = surveyor.survey(self.steps)
         borrowers = {SCHEDULE, LAST_BLOCK, COMBINE, step_name("forward", DEV)}
         if self.experiment.lender and not borrowers.isdisjoint(survey.pending):
             check_fit(self.experiment.lender, facts, self._digests)
-        options = self.options
         is_given = self.inputs.lm and not options.lm_texts
         estimates_lm = bool(self.inputs.spelling) and not (is_given or options.search == "greedy")
         self._own_files = OwnFiles(self.experiment, self.steps, estimates_lm=estimates_lm)
@@ -128,7 +116,7 @@ class Run:
         rewind(self.experiment, self.steps, survey)
         write_provenance(self.experiment, self.options)
         spelling = self.inputs.spelling
-        if spelling and self._guesses:
+        if spelling and self.outline.guesses:
             spelling = replace(spelling, guessed=str(self.experiment.guesses))
         lists = digest_lists(self.inputs.sets) if DATA in survey.pending else ""
         plan = RunPlan(
@@ -146,15 +134,7 @@ class Run:
 
     def forget_corpus(self) -> None:
         """Only `results` works after this. The jobs read the corpus themselves, and may take days."""
-        del (
-            self._preflight,
-            self.inputs,
-            self.lexicon,
-            self._words,
-            self.sources,
-            self._problems,
-            self._digests,
-        )
+        del self._preflight, self.inputs, self.lexicon, self.sources, self._digests
 
     def results(self) -> Iterator[str]:
         """For a run that has reached its target."""
@@ -162,7 +142,7 @@ class Run:
             # It has stopped short of training, which may have come out the same.
             restore_training(self.experiment, RunPlan.read(self.experiment), or_begin=False)
         stamps = Stamps(self.experiment)
-        for name in self._names:
+        for name in self.outline.sizes:
             if stamps.read(step_name("score", name)):
                 wer = self.experiment.wer(name)
                 first, *rest = wer.read_text().splitlines()
@@ -179,19 +159,20 @@ class Run:
 
     def _check_what_is_new(self, survey: Survey) -> None:
         """Once the data step is done its audio has passed, and once the egs and graph are, its words have."""
+        problems = self._preflight.problems
         unread = [name for name in self.inputs.sets if step_name("cmvn", name) in survey.pending]
         if unread or not {DATA, EGS, GRAPH}.isdisjoint(survey.pending):
             if unread and DATA not in survey.pending:
                 from orchestrator.check.dimensions import check_dimensions
 
                 # The same audio is about to get other features.
-                check_dimensions(self.inputs.sets, self.options, self.feature_config, self._problems)
+                check_dimensions(self.inputs.sets, self.options, self.feature_config, problems)
             self._check(unread if DATA in survey.pending else [])
-            tell_warnings(self._problems, self.experiment)
+            tell_warnings(problems, self.experiment)
 
     def _check(self, heard: Collection[str]) -> None:
         self._preflight.check(heard, _MOST_COSTLY_SOURCES, held_out=True)
-        self._problems.raise_errors()
+        self._preflight.problems.raise_errors()
 
     def _check_space(self, survey: Survey) -> int:
         """Returns the bytes that training has to leave for decoding."""

@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.errors import KorchError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.digests import Digests
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import GRAPH, LAST_BLOCK, Facts, Stamp, Stamps, read_facts
@@ -68,7 +67,7 @@ class Surveyor:
             Causes(experiment, options, sets or {}),
             pending_restore(experiment, facts),
         )
-        self._kept = [] if self._restoring else Checkpoints(experiment.models).kept()
+        self._kept = [] if self._restoring else experiment.checkpoints.kept()
         self._trained = any(self._kept) or (experiment.final.exists() and not self._restoring)
         self._start = None if options.stage is None else position(options.stage)
         self._stops_early = options.exit_stage is not None and position(options.exit_stage) <= TRAINING_START

@@ -10,7 +10,6 @@ import numpy as np
 from orchestrator.base.console import say, warn
 from orchestrator.base.tensors import TensorFile
 from orchestrator.errors import DamagedFileError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.options import Options
@@ -28,19 +27,11 @@ def candidate_sizes(models: int) -> list[int]:
     return sorted({models, *(2**power for power in range(models.bit_length()))})
 
 
-def combine(
-    experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
-) -> None:
-    """`features` says how the input is computed, so that the final model describes itself in full."""
-    OBJECTIVES[options.objective].combine(experiment, options, late, pool, features)
-    Checkpoints(experiment.models).clear_jobs()
-
-
 def best_mean(
     experiment: Experiment, options: Options, late: range, pool: Pool, features: Mapping[str, Any]
 ) -> None:
     """The mean of as many late models as does best on the dev set."""
-    checkpoints = Checkpoints(experiment.models)
+    checkpoints = experiment.checkpoints
     sizes = candidate_sizes(len(late))
     mean = Mean()
     for iteration in reversed(late):
@@ -59,12 +50,8 @@ def best_mean(
         f"dev objective {objectives[best]:.4f}, against {objectives[1]:.4f} for the last alone"
     )
     chosen = read_model(checkpoints.candidate(best))
-    if (
-        OBJECTIVES[options.objective].has_words
-        and options.init_model
-        and options.init_vocabulary
-        and late[-1]
-    ):
+    is_fine_tuned = options.init_model and options.init_vocabulary and late[-1]
+    if is_fine_tuned and OBJECTIVES[options.objective].has_words:
         chosen = _near_first_model(experiment, options, chosen, objectives[best], pool)
     write_model(experiment.final, chosen.tensors, {**chosen.fields, "combined": best}, durable=True)
 
@@ -73,7 +60,7 @@ def _near_first_model(
     experiment: Experiment, options: Options, tuned: TensorFile, objective: float, pool: Pool
 ) -> TensorFile:
     """Fine-tuning forgets what its data lacks, so only as much of its change is kept as the dev set needs."""
-    checkpoints = Checkpoints(experiment.models)
+    checkpoints = experiment.checkpoints
     try:
         first = read_model(checkpoints.model(0)).tensors
     except DamagedFileError as error:
@@ -101,7 +88,7 @@ def _near_first_model(
 
 def _measure(experiment: Experiment, options: Options, numbers: list[int], pool: Pool) -> dict[int, float]:
     """The dev objective of each of these candidates."""
-    path = Checkpoints(experiment.models).candidate
+    path = experiment.checkpoints.candidate
     jobs = [validation(experiment, options, path(number), f"combine.{number}.log") for number in numbers]
     found = {numbers[outcome.index]: outcome.result["objective"] for outcome in pool.run(jobs)}
     return {number: value if math.isfinite(value) else -math.inf for number, value in found.items()}

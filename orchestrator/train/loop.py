@@ -21,7 +21,6 @@ from orchestrator.base.records import append_record, drop_torn_line, read_record
 from orchestrator.base.shared_tensors import Attachments, can_share
 from orchestrator.base.tensors import TensorFile, checksum_of
 from orchestrator.errors import DamagedFileError, KorchError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.experiment.timings import TimingLog
@@ -83,7 +82,7 @@ class Trainer:
         self._experiment, self._options, self._plan, self._pool = experiment, options, plan, pool
         self._watcher, self._decoding_bytes = watcher, decoding_bytes
         self._timings = timings or TimingLog(experiment, Timesheet())
-        self._checkpoints = Checkpoints(experiment.models)
+        self._checkpoints = experiment.checkpoints
         self._inputs: dict[str, Any] = {
             "options": options,
             "egs": experiment.egs,

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from orchestrator.corpus.kaldi_inputs import read_given
 from orchestrator.features.extract import write_shard
 from orchestrator.features.given import GivenFeatures, index_given
 from orchestrator.features.store import gather
@@ -26,7 +27,7 @@ def assert_normalised_by(expected, matrices, listed):
     write_matrices("data/cmvn", listed)
     write_shard(utterances, MFCC, [1], directory, 0)
     gather(directory, 1)
-    index_given(directory, Path("data"), utterances, [], MFCC, "speaker")
+    index_given(directory, utterances, read_given(Path("data"), utterances, [], "speaker"), MFCC)
     features = GivenFeatures(directory, "speaker", True)
     for row, each in enumerate(utterances):
         mean, square = expected[each.speaker][:, :-1] / expected[each.speaker][0, -1]
@@ -74,7 +75,7 @@ def test_the_sliding_mean_is_kaldis(cepstra, kaldi):
     utterances = write_features("data", {key: speech[:length] for key, length in lengths.items()})
     write_shard(utterances, MFCC, [1], directory := Path("features"), 0)
     gather(directory, 1)
-    index_given(directory, Path("data"), utterances, [], MFCC, "sliding")
+    index_given(directory, utterances, read_given(Path("data"), utterances, [], "sliding"), MFCC)
     features = GivenFeatures(directory, "sliding", False)
     kaldi("apply-cmvn-sliding --center=true scp:data/feats.scp ark:theirs.ark")
     theirs = dict(read_matrices(Path("theirs.ark")))

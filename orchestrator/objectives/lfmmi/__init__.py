@@ -43,7 +43,7 @@ class ChainOptions(Section):
 
 
 @dataclass
-class _InheritedTree(Sources):
+class _Tree(Sources):
     topology: str
 
     def facts(self, digests: "Digests") -> dict[str, str]:
@@ -55,7 +55,6 @@ class Lfmmi(Objective):
     module, has_kernel = "orchestrator.objectives.lfmmi.batches:ChainCriterion", True
     defaults = {"model": "tdnnf"}
     all_pronunciations = True
-    facts = {_TOPOLOGY: "a pdf for a phone's first frame, and one for the rest"}
 
     def check(self, options: Options) -> None:
         own = ChainOptions.of(options)
@@ -80,18 +79,16 @@ class Lfmmi(Objective):
         units = [SILENCE_NAME, *description["units"], *map(" ".join, biphones)]
         return [f"{unit}/{head + pdf}" for head in (0, 2) for unit in units for pdf in (0, 1)]
 
-    def read_sources(self, options: Options, inputs: "Inputs") -> Sources | None:
+    def read_sources(self, options: Options, inputs: "Inputs") -> Sources:
         from orchestrator.recipe.init_model import InitModel
 
-        usual, topology = super().read_sources(options, inputs), self.facts[_TOPOLOGY]
+        topology = "a pdf for a phone's first frame, and one for the rest"
         if not (options.init_model and options.init_vocabulary):
-            return usual
+            return _Tree(topology)
         if not options.egs_dir:
-            return _InheritedTree(
-                f"{topology}, with the biphones of {InitModel.read(options.init_model).checksum}"
-            )
+            return _Tree(f"{topology}, with the biphones of {InitModel.read(options.init_model).checksum}")
         known = read_facts(Experiment(lender_of(options.egs_dir))) or read_facts(Experiment(options.exp))
-        return _InheritedTree((known or {}).get(_TOPOLOGY, topology))
+        return _Tree((known or {}).get(_TOPOLOGY, topology))
 
     def speller(self, lexicon: "Lexicon") -> "Speller":
         from orchestrator.objectives.lfmmi.egs import ChainSpeller
@@ -121,7 +118,6 @@ class Lfmmi(Objective):
 
     def estimate_egs(self, run: "Run") -> EgsEstimate:
         """The measured steps train on the words of one transcript of the usual length."""
-        from orchestrator.objectives.lfmmi.egs import write_graph_maker
         from orchestrator.objectives.lfmmi.graphs import GraphMaker
 
         lexicon, text = run.lexicon, [each.words for each in run.inputs.sets[TRAIN]]
@@ -130,4 +126,4 @@ class Lfmmi(Objective):
         maker = GraphMaker.estimate(
             lexicon, text, known[len(known) // 2] if known else (), ChainOptions.of(run.options)
         )
-        return EgsEstimate(maker.tree.num_pdfs, write=lambda folder: write_graph_maker(folder, maker))
+        return EgsEstimate(maker.tree.num_pdfs, write=maker.write)

@@ -11,7 +11,6 @@ from orchestrator.base.tensors import Array
 from orchestrator.egs.index import Egs
 from orchestrator.networks.base import Network
 from orchestrator.objectives.lfmmi import ChainOptions
-from orchestrator.objectives.lfmmi.egs import read_graph_maker
 from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.objectives.lfmmi.loss import ChainMinibatch, chain_scores, kernel_lfmmi, lfmmi
 from orchestrator.objectives.lfmmi.numerators import StoredNumerators, has_numerators
@@ -51,7 +50,7 @@ class _SupervisedUtterances(Utterances):
         supervisor = worker.keep(
             "supervisor",
             directory,
-            lambda: Supervisor(read_graph_maker(directory), self._options, worker.device),
+            lambda: Supervisor(GraphMaker.read(directory), self._options, worker.device),
         )
         # The egs of korch 0.1 have only the words.
         if not has_numerators(directory, name):
@@ -70,16 +69,14 @@ class ChainCriterion(Criterion):
         return chain_scores(logits, description.get("xent_score_weight", 0.0))
 
     def describe(self, egs: Path) -> dict[str, Any]:
-        tree = read_graph_maker(egs).tree
+        tree = GraphMaker.read(egs).tree
         return {"num_pdfs": tree.num_pdfs, "biphones": [list(each) for each in tree.biphones]}
 
     def made_up_minibatch(
         self, task: MeasureTask, network: Network, device: Device, stretch: float
     ) -> Minibatch:
-        minibatch, maker = (
-            super().made_up_minibatch(task, network, device, stretch),
-            read_graph_maker(task.egs),
-        )
+        minibatch = super().made_up_minibatch(task, network, device, stretch)
+        maker = GraphMaker.read(task.egs)
         words = np.resize(np.arange(len(maker.words)), int(stretch * len(maker.words)))
         return Supervisor(maker, task.options, device).supervise(
             minibatch, [words] * task.options.minibatch_size

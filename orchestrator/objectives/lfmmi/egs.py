@@ -18,8 +18,6 @@ from orchestrator.options import Options
 from orchestrator.recipe.init_model import InitModel
 from orchestrator.units.lexicon import Lexicon
 
-_GRAPHS_FILE = "chain.safetensors"
-
 
 class ChainSpeller(Speller):
     """For LF-MMI, whose labels are places in the `vocabulary`."""
@@ -58,7 +56,7 @@ def write_chain_egs(
     )
     for name in sets:
         written += write_numerators(directory, name, maker)
-    return [*written, write_graph_maker(directory, maker)]
+    return [*written, maker.write(directory)]
 
 
 def inherited_biphones(options: Options) -> list[tuple[str, str]]:
@@ -66,16 +64,7 @@ def inherited_biphones(options: Options) -> list[tuple[str, str]]:
     if not (options.init_model and options.init_vocabulary):
         return []
     if options.egs_dir:
-        tree = read_graph_maker(Experiment(lender_of(options.egs_dir)).egs).tree
+        tree = GraphMaker.read(Experiment(lender_of(options.egs_dir)).egs).tree
         return biphone_names(tree.phones[1:], tree.biphones)
     first = InitModel.read(options.init_model).with_outputs()
     return biphone_names(first["units"], first.get("biphones", ()))
-
-
-def write_graph_maker(directory: Path, maker: GraphMaker) -> Path:
-    maker.write(directory / _GRAPHS_FILE)
-    return directory / _GRAPHS_FILE
-
-
-def read_graph_maker(directory: Path) -> GraphMaker:
-    return GraphMaker.read(directory / _GRAPHS_FILE)

@@ -18,6 +18,7 @@ from orchestrator.runtime.packing import START, UnitGraph
 from orchestrator.units.lexicon import Lexicon
 
 FORMAT_VERSION = 1
+_FILE = "chain.safetensors"
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class GraphMaker:
             self._steps[history, phone] = self.lm.after(history, phone), unit, weight
         return self._steps[history, phone]
 
-    def write(self, path: Path) -> None:
+    def write(self, directory: Path) -> Path:
         fields = {
             "phones": self.tree.phones,
             "biphones": self.tree.biphones,
@@ -104,13 +105,13 @@ class GraphMaker:
             "words": self.words,
         }
         # As bytes in a tensor, the fields have a checksum and no limit on their size.
-        write_tensors(
-            path, FORMAT_VERSION, {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}, {}
-        )
+        tensors = {"json": np.frombuffer(json.dumps(fields).encode(), np.uint8)}
+        write_tensors(directory / _FILE, FORMAT_VERSION, tensors, {})
+        return directory / _FILE
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        fields = json.loads(read_tensors(path, FORMAT_VERSION).tensors["json"].tobytes())
+    def read(cls, directory: Path) -> Self:
+        fields = json.loads(read_tensors(directory / _FILE, FORMAT_VERSION).tensors["json"].tobytes())
         return cls(
             Tree(fields["phones"], [(before, phone) for before, phone in fields["biphones"]]),
             PhoneLm(fields["order"], {tuple(history): dict(each) for history, each in fields["counts"]}),

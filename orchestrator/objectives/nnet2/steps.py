@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.corpus.data_dir import read_data_dir
+from orchestrator.corpus.kaldi_inputs import read_given
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.experiment.stamps import GRAPH, SCHEDULE, Stamps, step_name
 from orchestrator.objectives.nnet2 import Nnet2Options
@@ -72,8 +73,9 @@ def index_given(context: Context) -> list[Path]:
 
     options, name = context.options, context.step.set
     utterances, directory = read_data_dir(context.experiment.data(name)), context.experiment.features(name)
-    data, ivectors = data_dir_of(options, name), Nnet2Options.of(options).online_ivector_dir
-    return given.index_given(directory, data, utterances, ivectors, context.plan.feature_config, options.cmvn)
+    ivectors = Nnet2Options.of(options).online_ivector_dir
+    listed = read_given(data_dir_of(options, name), utterances, ivectors, options.cmvn)
+    return given.index_given(directory, utterances, listed, context.plan.feature_config)
 
 
 def make_egs(context: Context) -> list[Path]:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from orchestrator.base.console import say
 from orchestrator.errors import KorchError
-from orchestrator.experiment.checkpoints import Checkpoints
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.objectives.nnet2 import Nnet2Options, PnormOptions
@@ -78,7 +77,7 @@ class FitTask(ExamplesTask):
 
 def fitted_sum(experiment: Experiment, options: Options, late: range, pool: Pool) -> None:
     """A weight for each layer of each model, fitted on some training data."""
-    checkpoints = Checkpoints(experiment.models)
+    checkpoints = experiment.checkpoints
     if options.num_epochs:
         task = FitTask(
             options=options,

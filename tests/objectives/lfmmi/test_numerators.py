@@ -10,7 +10,6 @@ from orchestrator.base.tensors import write_tensors
 from orchestrator.egs.index import FORMAT_VERSION
 from orchestrator.errors import DamagedFileError
 from orchestrator.objectives.lfmmi.batches import ChainCriterion
-from orchestrator.objectives.lfmmi.egs import write_graph_maker
 from orchestrator.objectives.lfmmi.numerators import write_numerators
 from orchestrator.options import Options
 from orchestrator.runtime.device import Device
@@ -33,7 +32,7 @@ def write_egs(directory, speeds=1):
         "labels": np.array([label for labels in transcripts for label in labels], np.uint8),
     }
     write_tensors(directory / "train.safetensors", FORMAT_VERSION, tensors, {"units": []})
-    write_graph_maker(directory, graph_maker())
+    graph_maker().write(directory)
     return write_numerators(directory, "train", graph_maker())
 
 

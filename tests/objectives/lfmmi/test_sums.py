@@ -171,8 +171,8 @@ def test_the_least_text_and_the_least_leak_leave_any_transcript_a_finite_objecti
 
 @pytest.mark.parametrize("options", KINDS)
 def test_the_denominator_is_a_distribution_and_survives_its_file(options, tmp_path):
-    graph_maker(**options).write(tmp_path / "graphs")
-    maker = GraphMaker.read(tmp_path / "graphs")
+    graph_maker(**options).write(tmp_path)
+    maker = GraphMaker.read(tmp_path)
     assert maker == graph_maker(**options)
     graph, _ = maker.denominator()
     leaving = np.bincount(graph.sources, np.exp(graph.weights), len(graph.units)) + np.exp(graph.final)
