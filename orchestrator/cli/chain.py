@@ -1,12 +1,10 @@
 """`korch chain`: Kaldi's steps/nnet3/chain/train.py, as a way into the workflow."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.base.console import say
+from orchestrator.cli.flags import Machine
 from orchestrator.errors import KorchError
-
-if TYPE_CHECKING:
-    from orchestrator.cli.flags import Machine
 
 USAGE = """usage: korch chain --dir DIR [train.py's options]
 
@@ -30,7 +28,7 @@ def main(arguments: list[str]) -> int:
     return 0 if arguments else 2
 
 
-def prepare(arguments: list[str]) -> "tuple[Machine, dict[str, Any]]":
+def prepare(arguments: list[str]) -> tuple[Machine, dict[str, Any]]:
     """Runs the stages before 0, and gives the options for the rest."""
     from orchestrator.cli.chain_script import read_script_call
     from orchestrator.experiment.lock import Ownership

@@ -8,10 +8,11 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from orchestrator.monitor.status import Status
+from orchestrator.base.files import write_text
+from orchestrator.monitor.run_state import look_at
+from orchestrator.monitor.status import FORMAT_VERSION, Status
+from orchestrator.monitor.terminal import compare, describe, differing_options
 
 _WATCH_SECONDS = 2.0
 _PLAIN_WATCH_SECONDS = 10.0
@@ -56,16 +57,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return given
 
 
-def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list["Status"]]:
-    from orchestrator.monitor.run_state import look_at
-
+def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list[Status]]:
     # At Python's usual pace, the search for cycles in a long run's records takes a third of the time.
     gc.set_threshold(1_000_000)
     while True:
         start = time.process_time()
         statuses = [look_at(root) for root in given.exp]
         if given.report:
-            from orchestrator.base.files import write_text
             from orchestrator.monitor.report import render_report
 
             write_text(given.report, render_report(statuses[0]))
@@ -75,17 +73,12 @@ def _looks(given: argparse.Namespace, seconds: float) -> Iterator[list["Status"]
         time.sleep(max(seconds, (time.process_time() - start) / _MOST_SHARE_OF_A_CORE))
 
 
-def _text(statuses: list["Status"]) -> str:
-    from orchestrator.monitor.terminal import compare, describe
-
+def _text(statuses: list[Status]) -> str:
     columns = min(shutil.get_terminal_size((_MOST_COLUMNS, 0)).columns, _MOST_COLUMNS)
     return describe(statuses[0], columns) if len(statuses) == 1 else compare(statuses)
 
 
-def _fields(statuses: list["Status"]) -> dict[str, object]:
-    from orchestrator.monitor.status import FORMAT_VERSION
-    from orchestrator.monitor.terminal import differing_options
-
+def _fields(statuses: list[Status]) -> dict[str, object]:
     if len(statuses) == 1:
         return statuses[0].as_json()
     return {

@@ -8,14 +8,11 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from orchestrator.errors import DamagedFileError
+from orchestrator.features.index import SetIndex
 from orchestrator.kaldi.location import MatrixLocation
 from orchestrator.kaldi.table import write_table
-
-if TYPE_CHECKING:
-    from orchestrator.features.index import SetIndex
 
 INDEX = "index.npz"
 CMVN_ARCHIVE = "cmvn.ark"
@@ -30,7 +27,7 @@ def shard_index(shard: int) -> str:
     return f"index.{shard}.npz"
 
 
-def write_scp_files(directory: Path, index: "SetIndex") -> None:
+def write_scp_files(directory: Path, index: SetIndex) -> None:
     directory = directory.resolve()
     # `relocate` judges both files by cmvn.scp, so that one goes first and comes back last.
     (directory / "cmvn.scp").unlink(missing_ok=True)
@@ -47,9 +44,6 @@ def relocate(directory: Path) -> None:
     """Write the `.scp` files again if the directory has moved. It costs one line's reading if it has not."""
     if not (directory / INDEX).exists() or _points_at_itself(directory):
         return
-    # Imported late: this runs at every start of the workflow, and numpy is slow to load.
-    from orchestrator.features.index import SetIndex
-
     # Whatever needs a damaged index reports it, and making it again also writes these files.
     with suppress(DamagedFileError):
         write_scp_files(directory, SetIndex.read(directory / INDEX))

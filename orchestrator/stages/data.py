@@ -20,6 +20,8 @@ from orchestrator.registry import UNITS
 from orchestrator.stages import facts
 from orchestrator.stages.reading import digest_lists
 from orchestrator.stages.step import Context, Outline, Step
+from orchestrator.units.guesses import match_words, recall_guesses, remember_guesses, write_guesses
+from orchestrator.units.lm_words import read_lm_text
 
 DATA, GUESSES = "data.all", "data.guesses"
 
@@ -81,9 +83,6 @@ def write_data(context: Context) -> list[Path]:
 
 @without_cycles()
 def guess_pronunciations(context: Context) -> list[Path]:
-    from orchestrator.units.guesses import match_words, recall_guesses, remember_guesses, write_guesses
-    from orchestrator.units.lm_words import read_lm_text
-
     assert context.plan.spelling
     experiment, spelling = context.experiment, replace(context.plan.spelling, guessed=None)
     train, dev = (set(chain.from_iterable(context.text(name).values())) for name in (TRAIN, DEV))

@@ -10,6 +10,7 @@ from orchestrator.base.files import write_record, write_text
 from orchestrator.experiment.paths import Experiment
 from orchestrator.options import Options
 from orchestrator.slots.cpus import usable_cores
+from orchestrator.slots.inventory import Inventory, UnusableGpusError
 
 FORMAT_VERSION = 1
 
@@ -39,8 +40,6 @@ def _cpu_model() -> str:
 
 
 def _gpu_models() -> dict[str, str]:
-    from orchestrator.slots.inventory import Inventory, UnusableGpusError
-
     try:
         return {gpu.uuid: gpu.name for gpu in Inventory().visible}
     except UnusableGpusError:

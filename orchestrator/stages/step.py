@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.corpus.data_dir import split_words
 from orchestrator.corpus.table import read_table
+from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.paths import DEV, TRAIN, Experiment
 from orchestrator.options import STAGES, Options, Stage
+from orchestrator.slots.timesheet import Timesheet
 
 if TYPE_CHECKING:
     from orchestrator.slots.pool import Pool
-    from orchestrator.slots.timesheet import Timesheet
     from orchestrator.stages.run_plan import RunPlan
 
 
@@ -102,10 +103,7 @@ class Context:
         return read_table(self.experiment.data(name) / "text", split_words)
 
     @cached_property
-    def timesheet(self) -> "Timesheet":
-        from orchestrator.experiment.live_slots import LiveSlots
-        from orchestrator.slots.timesheet import Timesheet
-
+    def timesheet(self) -> Timesheet:
         return Timesheet(LiveSlots(self.experiment).post)
 
     def pool(self, max_jobs: int, *, announce: bool = False, min_jobs: int = 1) -> "Pool":

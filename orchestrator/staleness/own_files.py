@@ -126,7 +126,7 @@ def doubtful_checkpoints(experiment: Experiment) -> list[Path]:
     checkpoints = experiment.checkpoints
     if not (kept := checkpoints.kept()):
         return []
-    # Imported late, since they need numpy.
+    # Imported late, so that a run with nothing to do loads no safetensors.
     from orchestrator.base.tensors import stated_checksum
     from orchestrator.experiment import model_file
 

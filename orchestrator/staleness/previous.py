@@ -133,7 +133,7 @@ def _are_same(one: Path, other: Path) -> bool:
 
 def _complete(kept: Experiment, experiment: Experiment) -> None:
     """Stands in for what an unfinished run has yet to make. No stamp lists it, so it never comes back."""
-    # Imported late, since they need numpy.
+    # Imported late, since they load the decoder.
     from orchestrator.decode.hypotheses import write_choice
     from orchestrator.decode.sweep import middle_of_grid
     from orchestrator.experiment.model_file import read_model, weights_of, write_model

@@ -176,7 +176,7 @@ class Run:
 
     def _check_space(self, survey: Survey) -> int:
         """Returns the bytes that training has to leave for decoding."""
-        # Imported late, since it needs numpy.
+        # Imported late, so that a run with nothing to do loads no safetensors.
         from orchestrator.staleness.space import Sizes
 
         steps = steps_through(self.steps, STAGES[-1], self.options.exit_stage)
