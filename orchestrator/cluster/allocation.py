@@ -4,13 +4,12 @@ import os
 import re
 import signal
 
-from orchestrator.base.console import say
+from orchestrator.base.console import say, warn
 from orchestrator.base.wording import counted
 from orchestrator.cluster import slot_launcher
-from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.slurm import Slurm
 from orchestrator.errors import KorchError
-from orchestrator.slots.source import Slot, SlotRequest
+from orchestrator.slots.source import Slot, SlotRequest, SlotSource
 
 # Each step sees all that the job has on its node, and the locks share it out. So no step waits for a GPU or
 # for memory that another holds.
@@ -32,11 +31,10 @@ class _WithinJob(Slurm):
         return dict(os.environ)
 
 
-class AllocationSlots(RemoteSlots):
-    """A `SlotSource`."""
+class AllocationSlots(SlotSource):
+    """Each host looks after its own devices."""
 
     def __init__(self, request: SlotRequest) -> None:
-        super().__init__()
         cores, gpus = allocated()
         on_gpus = request.wants_gpus and any(gpus.values())
         if request.use_gpu in ("yes", "wait") and not on_gpus:
@@ -56,6 +54,7 @@ class AllocationSlots(RemoteSlots):
             for place, node in places
         ]
         self._held: set[Slot] = set()
+        self._condemned: set[str] = set()
         if request.announce:
             kind, nodes = "GPU" if on_gpus else "CPU core", len({node for _, node in places})
             say(f"the slots are {counted(len(places), kind)} on {counted(nodes, 'node')} of this allocation")
@@ -74,11 +73,9 @@ class AllocationSlots(RemoteSlots):
     def release(self, slot: Slot) -> None:
         self._held.remove(slot)
 
-    def fault(self, slot: Slot) -> str | None:
-        return None
-
-    def close(self) -> None:
-        pass
+    def condemn(self, slot: Slot, reason: str) -> None:
+        self._condemned.add(slot.name)
+        warn(f"going on without {slot.name}: {reason}")
 
 
 def step_on(node: str, gpus: int) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import pwd
+import shlex
 import time
 from collections.abc import Sequence
 from xml.etree import ElementTree
@@ -23,22 +24,7 @@ class GridEngine(Scheduler):
     def submit_line(self, name: str, request: Sequence[str]) -> list[str]:
         # The script opens its own log, since qsub reads $ , and : in a file's name. -C '' keeps qsub from
         # looking for options in the script.
-        fixed = [
-            "-terse",
-            "-V",
-            "-b",
-            "n",
-            "-C",
-            "",
-            "-S",
-            "/bin/sh",
-            "-r",
-            "n",
-            "-j",
-            "y",
-            "-o",
-            "/dev/null",
-        ]
+        fixed = shlex.split("-terse -V -b n -C '' -S /bin/sh -r n -j y -o /dev/null")
         return ["qsub", *fixed, "-N", name, *request]
 
     def check(self, request: Sequence[str]) -> None:

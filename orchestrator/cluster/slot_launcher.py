@@ -23,13 +23,8 @@ def one_slot(request: SlotRequest) -> SlotRequest:
 
 
 def launcher(request: SlotRequest) -> list[str]:
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "orchestrator.cluster.slot_launcher",
-        json.dumps(asdict(one_slot(request))),
-    ]
+    fields = json.dumps(asdict(one_slot(request)))
+    return [sys.executable, "-P", "-m", "orchestrator.cluster.slot_launcher", fields]
 
 
 def main(request: str, command: Sequence[str]) -> NoReturn:

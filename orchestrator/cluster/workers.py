@@ -17,12 +17,11 @@ from orchestrator.cluster import slot_launcher
 from orchestrator.cluster.job import QueueJob
 from orchestrator.cluster.queue import Queue
 from orchestrator.cluster.relay import QueuedWorker, make_mailbox
-from orchestrator.cluster.remote import RemoteSlots
 from orchestrator.cluster.scheduler import SchedulerError
 from orchestrator.slots import joblog
 from orchestrator.slots.inventory import UnusableGpusError
 from orchestrator.slots.local import LocalSlots
-from orchestrator.slots.source import Slot, SlotRequest
+from orchestrator.slots.source import Slot, SlotRequest, SlotSource
 
 _MOST_FAILED_STARTS = 3
 _LOOK_SECONDS = 0.25
@@ -32,8 +31,8 @@ _SECONDS_WITHOUT_A_SLOT = 600
 _OWN = "the step's own GPU"
 
 
-class QueueSlots(RemoteSlots):
-    """A `SlotSource`. `relay_command` is a command that hands its arguments to `relay.run_worker`."""
+class QueueSlots(SlotSource):
+    """`relay_command` is a command that hands its arguments to `relay.run_worker`."""
 
     def __init__(
         self,
@@ -45,7 +44,6 @@ class QueueSlots(RemoteSlots):
         mail: Path,
         logs: Path,
     ) -> None:
-        super().__init__()
         self._request, self._queue, self._mail, self._logs = request, queue, mail, logs
         self._relay_command, self._worker = relay_command, [*slot_launcher.launcher(request), *worker]
         self._local = LocalSlots(slot_launcher.one_slot(request))
@@ -53,6 +51,7 @@ class QueueSlots(RemoteSlots):
         self._submitted: dict[str, QueuedWorker] = {}  # by the slot's name
         self._offered: dict[str, Slot] = {}
         self._lost: dict[str, str] = {}
+        self._condemned: set[str] = set()
         self._failed_starts: Counter[str] = Counter()
         self._submissions = itertools.count()
         self._next_look = self._next_submission = 0.0
@@ -120,6 +119,10 @@ class QueueSlots(RemoteSlots):
                 shutil.rmtree(self._mail, ignore_errors=True)
         finally:
             self._local.close()
+
+    def _give_up(self, name: str, reason: str) -> None:
+        self._condemned.add(name)
+        warn(f"going on without {name}: {reason}")
 
     def _acquire_own(self) -> list[Slot]:
         try:

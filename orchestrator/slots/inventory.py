@@ -3,8 +3,7 @@
 import glob
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -25,8 +24,7 @@ class UnusableGpusError(KorchError):
         self.problem = problem
 
 
-@dataclass(frozen=True)
-class Memory:
+class Memory(NamedTuple):
     used: int
     total: int
 

@@ -9,7 +9,7 @@ from orchestrator.errors import KorchError
 from orchestrator.slots.claims import Claim, GpuAllocator
 from orchestrator.slots.cpus import usable_cores
 from orchestrator.slots.inventory import Inventory, UnusableGpusError
-from orchestrator.slots.source import Slot, SlotRequest
+from orchestrator.slots.source import Slot, SlotRequest, SlotSource
 from orchestrator.slots.visible import Gpu
 
 # Seconds for which each use_gpu waits for its first GPU, as in Kaldi. The others wait without end.
@@ -17,9 +17,7 @@ PATIENCE = {"yes": 20.0, "optional": 2.0}
 POLL_SECONDS = 0.05
 
 
-class LocalSlots:
-    """A `SlotSource`."""
-
+class LocalSlots(SlotSource):
     def __init__(self, request: SlotRequest) -> None:
         self._request = request
         self._allocator: GpuAllocator | None = None  # None when the slots are cores
@@ -74,8 +72,7 @@ class LocalSlots:
 
     def memory(self, slot: Slot) -> tuple[int, int] | None:
         gpu = self._gpu(slot)
-        memory = self._allocator.inventory.memory(gpu) if gpu and self._allocator else None
-        return (memory.used, memory.total) if memory else None
+        return self._allocator.inventory.memory(gpu) if gpu and self._allocator else None
 
     def rest(self, slot: Slot, seconds: float) -> None:
         if (gpu := self._gpu(slot)) and self._allocator:

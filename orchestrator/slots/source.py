@@ -85,17 +85,23 @@ class SlotSource(Protocol):
 
     def owed(self, had_turn: Collection[Slot], useful: int) -> list[Slot]:
         """Between iterations: the slots that other runs should have."""
+        return []
 
     def fault(self, slot: Slot) -> str | None:
         """Why the slot's worker should be stopped at once."""
+        return None
 
     def memory(self, slot: Slot) -> tuple[int, int] | None:
         """Bytes used and in all on the slot's GPU, if known."""
+        return None
 
     def rest(self, slot: Slot, seconds: float) -> None:
-        """Do not offer this slot again for a while."""
+        """Do not offer this slot again for a while. Going through a scheduler again is rest enough."""
+        return
 
     def condemn(self, slot: Slot, reason: str) -> None:
         """Never offer this slot again."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Its pool has ended."""
+        return
