@@ -117,13 +117,10 @@ def _check_speeds(options: Options, train: Sequence[Utterance], problems: Proble
 
 
 def _check_pairing(options: Options, inputs: Inputs, problems: Problems) -> None:
+    has_words = OBJECTIVES[options.objective].has_words
     for name, utterances in inputs.sets.items():
         check_shared_audio(utterances, problems)
         # Alignments train without words, and a test set of pure noise counts false alarms.
-        needs_words = (
-            OBJECTIVES[options.objective].has_words
-            if name == TRAIN
-            else name == DEV or inputs.vocabularies[name]
-        )
+        needs_words = has_words if name == TRAIN else name == DEV or inputs.vocabularies[name]
         if needs_words:
             check_mostly_empty(name, utterances, problems)

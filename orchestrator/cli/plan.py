@@ -81,12 +81,9 @@ def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
         counts = f"{span(min(rounds), max(rounds))} in an iteration, {sum(rounds):,} in all"
         yield "waves", f"{counts}; {idle:.1%} of slot time is idle"
     cost = forecast.measure() if measure and plan.schedule else None
-    sizes = forecast.disk(cost)
+    sizes, free = forecast.disk(cost), format_size(forecast.free_bytes())
     parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
-    yield (
-        "disk",
-        f"{format_size(sum(sizes.values()))} ({parts}); {format_size(forecast.free_bytes())} is free",
-    )
+    yield "disk", f"{format_size(sum(sizes.values()))} ({parts}); {free} is free"
     if cost:
         on_gpu = f", and {format_size(cost.gpu_bytes)} on its GPU" if cost.gpu_bytes else ""
         yield "memory", f"{format_size(cost.host_bytes)} for each slot{on_gpu}"

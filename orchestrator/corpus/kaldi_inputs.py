@@ -41,10 +41,8 @@ def read_given(data: Path, utterances: Sequence[Utterance], ivector_dirs: Sequen
         raise KorchError(
             "the directories of online_ivector_dir differ in ivector_period. Extract them alike."
         )
-    fault, advice = (
-        f"{data}: there are no i-vectors for",
-        "Add their directory to online_ivector_dir, after a comma.",
-    )
+    fault = f"{data}: there are no i-vectors for"
+    advice = "Add their directory to online_ivector_dir, after a comma."
     return Given(statistics, _select(found, (each.id for each in utterances), fault, advice), periods.pop())
 
 

@@ -219,16 +219,9 @@ class BackgroundEvaluator:
             iteration, cause = self._running, explain(error)
             self._dismiss()
             self._failures += 1
-            given_up = self._failures >= _MOST_FAILURES_IN_A_ROW
-            warn(
-                f"the background WER failed: {cause.rstrip('.')}"
-                + (f" (see {self._log(iteration)})" if iteration else "")
-                + (
-                    ". Training goes on without it until the next block."
-                    if given_up
-                    else ". Training goes on."
-                )
-            )
+            log = f" (see {self._log(iteration)})" if iteration else ""
+            until = " without it until the next block" if self._failures >= _MOST_FAILURES_IN_A_ROW else ""
+            warn(f"the background WER failed: {cause.rstrip('.')}{log}. Training goes on{until}.")
             if iteration:
                 with suppress(OSError):
                     self._history.add(

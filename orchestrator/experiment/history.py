@@ -41,8 +41,8 @@ class History:
 
     def best_kept(self) -> Record | None:
         """After a rewind, the best up to there may have been cleaned up in favour of a later one."""
-        ranked = _ranked(self.comparable())
-        return next((each for each in ranked if self._checkpoints.model(each["iteration"]).exists()), None)
+        records = ranked(self.comparable())
+        return next((each for each in records if self._checkpoints.model(each["iteration"]).exists()), None)
 
     def stopped_at(self, options: "Options") -> int | None:
         """The checkpoint that early stopping settles on, once so many iterations have not bettered it."""
@@ -52,7 +52,7 @@ class History:
         judged = with_wer(records) if options.decodes else records
         if not judged:
             return None
-        waited = judged[-1]["iteration"] - _ranked(judged)[0]["iteration"]
+        waited = judged[-1]["iteration"] - ranked(judged)[0]["iteration"]
         sample = judged[-1].get("sample", {})
         if "wer" in sample and sample["wer"] < min(sample["of"], options.wer_utterances):
             # The few words that the budget allows can fail to show progress by chance.
@@ -103,7 +103,7 @@ def describe(records: Sequence[Record]) -> str:
     )
 
 
-def _ranked(records: Sequence[Record]) -> list[Record]:
+def ranked(records: Sequence[Record]) -> list[Record]:
     """The objective settles ties, as when no word is right yet, and is all there is until a WER comes."""
     return sorted(with_wer(records) or records, key=lambda each: (each["errors"] or 0, _loss(each)))
 

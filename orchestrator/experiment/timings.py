@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -202,11 +202,5 @@ def combine_gauges(gauges: Sequence[Mapping[str, float]]) -> dict[str, float]:
     for each in gauges:
         for name, value in each.items():
             readings[name].append(value)
-    return {
-        name: sum(each)
-        if name == "disk_bytes"
-        else max(each)
-        if name == "gpu_memory"
-        else round(fmean(each), 1)
-        for name, each in readings.items()
-    }
+    ways: dict[str, Callable[[list[float]], float]] = {"disk_bytes": sum, "gpu_memory": max}
+    return {name: ways[name](own) if name in ways else round(fmean(own), 1) for name, own in readings.items()}

@@ -114,9 +114,8 @@ def matrix_shape(place: str, utterance: Utterance) -> tuple[int, ...]:
 
 
 def read_matrix(place: str, utterance: Utterance) -> Matrix:
-    return read_located(MatrixLocation.parse(place), f"utterance {utterance.id}", "Make the features again.")[
-        1
-    ]
+    owner = f"utterance {utterance.id}"
+    return read_located(MatrixLocation.parse(place), owner, "Make the features again.")[1]
 
 
 def read_located(location: MatrixLocation, owner: str, advice: str) -> tuple[bytes, Matrix]:

@@ -89,12 +89,8 @@ def _figures(status: Status) -> Iterator[tuple[str, str]]:
     if status.schedule:
         done, planned = status.iteration, len(status.schedule)
         count = f"{done:,}" if done == planned else f"{done:,} / {planned:,}"
-        yield (
-            count,
-            "iterations, stopped early"
-            if status.stopped_early
-            else f"iterations, {counted(usage.jobs, 'job')}",
-        )
+        remark = "stopped early" if status.stopped_early else counted(usage.jobs, "job")
+        yield count, f"iterations, {remark}"
     if status.accounts and usage.shares:
         yield format_duration(usage.wall_seconds), f"training on {counted(len(usage.slots), 'slot')}"
         label = "of the time computing"

@@ -1,6 +1,5 @@
 """All that is known of an experiment at one moment, from its files alone. Looking changes nothing."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from orchestrator.base.files import read_record_or_empty
-from orchestrator.experiment.history import History, measure, with_wer
+from orchestrator.experiment.history import History, measure, ranked, with_wer
 from orchestrator.experiment.live_slots import LiveSlots
 from orchestrator.experiment.paths import DEV, Experiment
 from orchestrator.experiment.timings import Record, read_accounts, since_resuming
@@ -137,8 +136,7 @@ class Status:
 
     @property
     def best_evaluation(self) -> Record | None:
-        """The objective settles ties, as it does for `best.safetensors`."""
-        return min(with_wer(self.evaluations), key=_rank, default=None)
+        return next(iter(ranked(with_wer(self.evaluations))), None)
 
     @property
     def latest_wer(self) -> Record | None:
@@ -216,10 +214,6 @@ def _headline(scores: Record) -> Record:
         "errors": scores["character_errors"],
         "words": scores["characters"],
     }
-
-
-def _rank(evaluation: Record) -> tuple[float, float]:
-    return evaluation["wer"], math.inf if evaluation["objective"] is None else -evaluation["objective"]
 
 
 def _working(account: Record) -> int:

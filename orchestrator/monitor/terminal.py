@@ -63,11 +63,8 @@ def _progress(status: Status) -> Iterator[list[str]]:
             text += f"; best {format_wer(best['wer'])} after {best['iteration']:,}"
         yield [f"dev {status.dev_measure}", text + format_basis(scored, "wer")]
     for name, fields in status.scores.items():
-        counts = f"[ {fields['errors']} / {fields['words']} ]"
-        yield [
-            f"final {measure(fields)} of {name}",
-            f"{format_wer(fields['wer'])} {counts} {status.warnings.get(name, '')}".rstrip(),
-        ]
+        text = f"{format_wer(fields['wer'])} [ {fields['errors']} / {fields['words']} ]"
+        yield [f"final {measure(fields)} of {name}", f"{text} {status.warnings.get(name, '')}".rstrip()]
     if (paths := status.usage.fast_paths) is not None:
         yield ["fast paths", ", ".join(paths) or "none"]
     if status.experiment.report.exists():
@@ -142,15 +139,10 @@ def _summary(status: Status, sets: Sequence[str]) -> Iterator[tuple[str, str]]:
     yield "state", headline(status)
     yield "iterations", f"{status.iteration:,} of {len(status.schedule):,}" if status.schedule else "-"
     yield "training objective", "-" if status.objective is None else f"{status.objective:.4f}"
-    yield (
-        "best dev WER",
-        _format_score(best) + (" (sample)" if best and basis(best, "wer") else ""),
-    )
+    yield "best dev WER", _format_score(best) + (" (sample)" if best and basis(best, "wer") else "")
     for name in sets:
-        yield (
-            f"final WER of {name}",
-            _format_score(status.scores.get(name)) + " (flattered)" * (name in status.warnings),
-        )
+        remark = " (flattered)" if name in status.warnings else ""
+        yield f"final WER of {name}", _format_score(status.scores.get(name)) + remark
     spent = f"{format_duration(usage.wall_seconds)} on {counted(len(usage.slots), 'slot')}"
     yield "training time", spent if status.accounts else "-"
     yield "time left", format_duration(status.seconds_left) if status.seconds_left else "-"

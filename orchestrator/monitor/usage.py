@@ -142,9 +142,8 @@ class Usage:
         self.shares = shares_of(self.seconds)
         self.gpu_busy = _gpu_busy(self.slots, self.shares)
         self.labels = CAUSES if self.gpu_busy is None else CAUSES | _ON_A_GPU
-        self.wall_seconds: float = sum(each["end"] - each["start"] for each in accounts) + max(
-            stalled, default=0
-        )
+        self.wall_seconds: float = sum(each["end"] - each["start"] for each in accounts)
+        self.wall_seconds += max(stalled, default=0)
         self.jobs, self.frames = sum(s.jobs for s in self.slots), sum(s.frames for s in self.slots)
         self.gauges = combine_gauges([slot.gauges for slot in self.slots])
         self.on_gpus = any(slot.device not in ("", "cpu") for slot in self.slots)

@@ -331,9 +331,8 @@ class _Judge:
         """What the steps run without, and what to do about it."""
         taken, options = self._usage.fast_paths, self._setting.options
         expected = {"graph": "a CUDA graph"}
-        if (objective := options.get("objective", OBJECTIVES.default)) in OBJECTIVES and OBJECTIVES[
-            objective
-        ].has_kernel:
+        objective = options.get("objective", OBJECTIVES.default)
+        if objective in OBJECTIVES and OBJECTIVES[objective].has_kernel:
             expected["kernel"] = "the forward-backward kernel"
         if taken is None or not (missing := [name for path, name in expected.items() if path not in taken]):
             return None

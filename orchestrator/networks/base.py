@@ -34,9 +34,8 @@ class Dropout:
 
 def output_dim(description: Mapping[str, Any]) -> int:
     """`spare_outputs` is for finding the tensors whose shape follows this number."""
-    return OBJECTIVES[description["objective"]].output_dim(description) + int(
-        description.get("spare_outputs", 0)
-    )
+    spare = int(description.get("spare_outputs", 0))
+    return OBJECTIVES[description["objective"]].output_dim(description) + spare
 
 
 class Network(nn.Module):

@@ -115,11 +115,8 @@ class LocalSlots(SlotSource):
         self._capacity = min(request.gpus or len(inventory.visible), len(inventory.visible))
         if request.announce:
             count = min(self._capacity, len(usable))
-            shortfall = (
-                f"gpu={request.gpus} is more than can be used here, so "
-                if (request.gpus or 0) > count
-                else ""
-            )
+            is_short = (request.gpus or 0) > count
+            shortfall = f"gpu={request.gpus} is more than can be used here, so " if is_short else ""
             models = ", ".join(dict.fromkeys(gpu.name for gpu in usable))
             say(f"{shortfall}the slots are {counted(count, 'GPU')} ({models})")
 

@@ -67,9 +67,8 @@ class Line:
 
     def count(self, now: float) -> None:
         if self.state:
-            self.seconds[self.sheet.idle_cause if self.state == IDLE else self.state] += (
-                now - self.counted_until
-            )
+            cause = self.sheet.idle_cause if self.state == IDLE else self.state
+            self.seconds[cause] += now - self.counted_until
         self.counted_until = now
 
     def itemise(self, phases: Mapping[str, float]) -> None:

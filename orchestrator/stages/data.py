@@ -60,17 +60,11 @@ def write_data(context: Context) -> list[Path]:
             start, end = (len(utterances) * bound // shards for bound in (shard, shard + 1))
             written += write_data_dir(experiment.data_shard(name, shard), utterances[start:end])
     say("utterances: " + ", ".join(f"{len(utterances):,} {name}" for name, utterances in sets.items()))
-    if spelling := plan.spelling:
-        why = (
-            ", as there is no lexicon"
-            if spelling.units == UNITS.default and not context.options.units
-            else ""
-        )
-        say(
-            f"the units are the {spelling.units} of {spelling.path}"
-            if spelling.path
-            else f"the units are {spelling.units}{why}"
-        )
+    if (spelling := plan.spelling) and spelling.path:
+        say(f"the units are the {spelling.units} of {spelling.path}")
+    elif spelling:
+        is_default = spelling.units == UNITS.default and not context.options.units
+        say(f"the units are {spelling.units}" + (", as there is no lexicon" if is_default else ""))
     if texts := context.options.lm_texts:
         sources = ", ".join(map(str, filter(None, [*texts, plan.lm])))
         say(f"the language model is made from {sources} and the training text")

@@ -63,10 +63,8 @@ class Surveyor:
         self._experiment, self._options, self._now, self._digests = experiment, options, facts, digests
         self._stamps = Stamps(experiment)
         self._before = read_facts(experiment)
-        self._causes, self._restoring = (
-            Causes(experiment, options, sets or {}),
-            pending_restore(experiment, facts),
-        )
+        self._causes = Causes(experiment, options, sets or {})
+        self._restoring = pending_restore(experiment, facts)
         self._kept = [] if self._restoring else experiment.checkpoints.kept()
         self._trained = any(self._kept) or (experiment.final.exists() and not self._restoring)
         self._start = None if options.stage is None else position(options.stage)

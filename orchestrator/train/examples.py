@@ -28,13 +28,8 @@ class IndexedExamples(Examples):
     """Those of korch's own egs, which are an index into the features."""
 
     def __init__(self, worker: WorkerState, task: ExamplesTask, network: Network, name: str) -> None:
-        self._worker, self._task, self._options, self._network, self._name = (
-            worker,
-            task,
-            task.options,
-            network,
-            name,
-        )
+        self._worker, self._network, self._name = worker, network, name
+        self._task, self._options = task, task.options
         self.egs = worker.egs(task.egs, name)
         self._features = worker.features(task.features, network.description)
 

@@ -221,10 +221,8 @@ class _Ngram:
             backoffs[histories] = np.bincount(histories, discounts)[histories] / totals
             lower = backoffs[histories] * probabilities[self._suffixes[states]]
             probabilities[states] = (counts[states] - discounts) / totals + lower
-        self._scores, self._backoffs = (
-            np.log(probabilities, dtype=np.float32),
-            np.log(backoffs, dtype=np.float32),
-        )
+        self._scores = np.log(probabilities, dtype=np.float32)
+        self._backoffs = np.log(backoffs, dtype=np.float32)
 
     def step(self, states: Array, first: int, end: int) -> tuple[Array, Array]:
         """(states, tokens from `first` to `end`): the log probability, and the state that follows."""

@@ -50,9 +50,8 @@ class _Layout(NamedTuple):
     @property
     def has_quoting(self) -> bool:
         """In Common Voice and in `id|text`, a quote is part of the sentence, and need not be closed."""
-        is_common_voice = self.names[self.columns.text] == "sentence" or {"client_id", "audio_file"} <= {
-            *self.names
-        }
+        names = self.names
+        is_common_voice = names[self.columns.text] == "sentence" or {"client_id", "audio_file"} <= set(names)
         return self.delimiter != "|" and not (self.delimiter == "\t" and is_common_voice)
 
 

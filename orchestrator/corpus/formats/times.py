@@ -233,13 +233,11 @@ def _find_unit(path: Path, clips: Sequence[Clip], headers: _Headers) -> Unit:
 
     def fits(unit: Unit) -> bool:
         def lies_inside(clip: Clip, _: float, end: float) -> bool:
-            return not end > headers.seconds(clip.audio) + _OVERSHOOT_SECONDS or headers.is_all_of_its_file(
-                clip, unit
-            )
+            overshoots = end > headers.seconds(clip.audio) + _OVERSHOOT_SECONDS
+            return not overshoots or headers.is_all_of_its_file(clip, unit)
 
-        return mostly(lambda _, start, end: end - start >= _SHORTEST_SPEECH_SECONDS, unit) and mostly(
-            lies_inside, unit
-        )
+        is_speech = mostly(lambda _, start, end: end - start >= _SHORTEST_SPEECH_SECONDS, unit)
+        return is_speech and mostly(lies_inside, unit)
 
     if not sample or median(each.end - each.start for each in sample) < 1000 * _SHORTEST_SPEECH_SECONDS:
         return "s"
@@ -275,11 +273,5 @@ def choose_channels(path: Path, clips: Sequence[Clip]) -> list[int | None]:
         problem = "it is not clear whether its channels count from 0 or from 1. Write A, B and so on."
         raise InputError(path, numbered[0][2], problem)
     first = int("0" not in values)
-    return [
-        None
-        if count == 1
-        else int(each.channel) - first
-        if each.channel.isdecimal()
-        else _SIDES[each.channel]
-        for each, count in zip(clips, counts, strict=True)
-    ]
+    numbers = {each: int(each) - first if each.isdecimal() else _SIDES[each] for each in values}
+    return [None if count == 1 else numbers[each.channel] for each, count in zip(clips, counts, strict=True)]

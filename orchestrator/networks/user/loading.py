@@ -63,6 +63,5 @@ def blaming(model: str, doing: str) -> Iterator[None]:
 
 
 def _is_users(path: Path, root: Path) -> bool:
-    return path.is_relative_to(root) and not {"site-packages", "orchestrator"} & {
-        *path.relative_to(root).parts
-    }
+    foreign = {"site-packages", "orchestrator"}
+    return path.is_relative_to(root) and foreign.isdisjoint(path.relative_to(root).parts)

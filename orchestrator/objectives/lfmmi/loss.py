@@ -31,9 +31,8 @@ class ChainMinibatch(Minibatch):
     xent_regularize: float
 
     def numerators(self, utterances: int) -> Numerators:
-        return Numerators(self.pdfs, self.state_weights, self.neighbours, self.arc_weights).trimmed(
-            utterances
-        )
+        padded = Numerators(self.pdfs, self.state_weights, self.neighbours, self.arc_weights)
+        return padded.trimmed(utterances)
 
 
 def chain_scores(logits: Tensor, xent_weight: float = 0.0) -> Tensor:
@@ -88,14 +87,10 @@ def kernel_lfmmi(logits: Tensor, minibatch: Minibatch) -> Tensor:
 class _KernelObjective(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, minibatch: ChainMinibatch) -> Tensor:
-        lengths, graphs = (
-            minibatch.output_frames,
-            (minibatch.numerators(len(logits)), minibatch.denominator.packed),
-        )
+        lengths = minibatch.output_frames
+        graphs = list(minibatch.numerators(len(logits))), list(minibatch.denominator.packed)
         log_sums: Tensor
-        log_sums, posteriors = sum_paths(
-            logits, lengths, *map(list, graphs), logits.shape[2] // 2, _LARGEST_SCORE
-        )
+        log_sums, posteriors = sum_paths(logits, lengths, *graphs, logits.shape[2] // 2, _LARGEST_SCORE)
         context.save_for_backward(logits, posteriors, lengths)
         context.regularisers = minibatch.l2_regularize, minibatch.xent_regularize
         return log_sums.sum()

@@ -75,15 +75,9 @@ def fit_combination(worker: WorkerState, task: FitTask, context: JobContext) -> 
     mix.apply()
     context.log(f"The {'fit' if mix.weights is not tried[0][1] else 'plain mean'} does better on the dev set")
 
-    network.finish(
-        _posteriors(network, _subset(examples, Nnet2Options.of(task.options).prior_subset_size, context))
-    )
-    write_model(
-        task.output,
-        to_host(network.state_dict()),
-        {**last.fields, "combined": count},
-        durable=True,
-    )
+    subset = _subset(examples, Nnet2Options.of(task.options).prior_subset_size, context)
+    network.finish(_posteriors(network, subset))
+    write_model(task.output, to_host(network.state_dict()), {**last.fields, "combined": count}, durable=True)
     return {"models": count}
 
 

@@ -165,6 +165,5 @@ def _from_kaldi(path: Path, description: Mapping[str, Any]) -> Model:
             f"it takes {theirs[0]} inputs, {theirs[1]} of them an i-vector, and the data has {ours[0]} and "
             f"{ours[1]}. Give the features and the online_ivector_dir that it was trained with.",
         )
-    return pnorm_weights.with_shape(description, model.shape), pnorm_weights.reordered(
-        model.shape, model.tensors, for_kaldi=False
-    )
+    weights = pnorm_weights.reordered(model.shape, model.tensors, for_kaldi=False)
+    return pnorm_weights.with_shape(description, model.shape), weights
