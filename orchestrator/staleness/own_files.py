@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.base.files import read_record, write_record
+from orchestrator.base.files import read_record_or_empty, write_record
 from orchestrator.base.records import read_records
 from orchestrator.decode.symbols import ESTIMATED_LM_FILE
 from orchestrator.errors import DamagedFileError, KorchError
+from orchestrator.experiment.migrate import folders_of_sets
 from orchestrator.experiment.paths import Experiment
 from orchestrator.experiment.stamps import GRAPH, Stamps, read_facts
 from orchestrator.stages.data import DATA
@@ -57,26 +58,14 @@ class OwnFiles:
         write_record(self._record, FORMAT_VERSION, {"places": places})
 
     def _read_claims(self) -> set[Path]:
-        with suppress(FileNotFoundError, DamagedFileError):
-            return {self._root / name for name in read_record(self._record, FORMAT_VERSION)["places"]}
+        if record := read_record_or_empty(self._record, FORMAT_VERSION):
+            return {self._root / name for name in record["places"]}
         if self._is_new():
             return set()
-        # The first release claimed nothing, but it left the shards' folders of every set that it ever had.
-        experiment = self._experiment
-        names = [
-            path.name for path in self._root.glob("data/*") if experiment.data_shard(path.name, 0).exists()
-        ]
-        ours = {
-            place(name)
-            for name in names
-            for place in (experiment.data, experiment.features, experiment.decoding)
-        }
-        if not self._products(DATA):
-            ours.update(place for place, step in self._places.items() if step == DATA)
-        of_sets = {step.name for step in self._steps if step.name == DATA or step.set}
-        return ours | {
-            place for place, step in self._places.items() if step not in of_sets and not self._products(step)
-        }
+        # Without the record, a step that has no stamp may have been stopped half-way.
+        unstamped = {step.name for step in self._steps if not (step.set or self._products(step.name))}
+        begun = {place for place, step in self._places.items() if step in unstamped}
+        return begun | folders_of_sets(self._experiment)
 
     def _is_new(self) -> bool:
         return not (self._record.exists() or self._stamps[0].names() or read_facts(self._experiment))

@@ -1,6 +1,9 @@
 """All that korch knows of what older releases stored. It is applied as a file is read."""
 
+from pathlib import Path
 from typing import Any
+
+from orchestrator.experiment.paths import Experiment
 
 DEFAULTS = "the defaults"
 """The fact that holds the defaults which an experiment was started with."""
@@ -16,6 +19,13 @@ _BEHAVIOUR_OF_VERSION_1 = {
     "open_vocabulary": False,
 }
 _NNET2_OF_VERSION_1 = {"max_relative_change": 0.0}
+
+
+def folders_of_sets(experiment: Experiment) -> set[Path]:
+    """Version 1 claimed no places, but it left the shards' folders of every set that it ever had."""
+    names = [each.name for each in experiment.root.glob("data/*")]
+    places = experiment.data, experiment.features, experiment.decoding
+    return {place(name) for name in names if experiment.data_shard(name, 0).exists() for place in places}
 
 
 def migrate_facts(facts: dict[str, Any]) -> dict[str, Any]:
