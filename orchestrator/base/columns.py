@@ -87,8 +87,3 @@ class Column:
 
     def _rows_in(self, size: int) -> int:
         return max(1, size // max(1, self._row_bytes))
-
-
-def column_of(array: NDArray[Any]) -> Column:
-    data = array.tobytes()
-    return Column(lambda offset, size: data[offset : offset + size], 0, array.dtype, array.shape)

@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.base.columns import Column, OpenFile, column_of
+from orchestrator.base.columns import Column, OpenFile
 from orchestrator.base.files import atomic_writer, check_version
 from orchestrator.errors import DamagedFileError
 
@@ -146,12 +146,10 @@ def _open_column(file: OpenFile, archive: zipfile.ZipFile, name: str) -> Column:
     with archive.open(member) as stream:
         np.lib.format.read_magic(stream)
         shape, by_columns, dtype = np.lib.format.read_array_header_1_0(stream)
-        if by_columns or member.compress_type != zipfile.ZIP_STORED:
-            return column_of(_read_array(archive, name))
+        assert not by_columns
         lengths = _ZIP_HEADER.unpack(file.read(member.header_offset, _ZIP_HEADER.size))
-        return Column(
-            file.read, member.header_offset + _ZIP_HEADER.size + sum(lengths) + stream.tell(), dtype, shape
-        )
+        start = member.header_offset + _ZIP_HEADER.size + sum(lengths) + stream.tell()
+        return Column(file.read, start, dtype, shape)
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
