@@ -26,7 +26,7 @@ from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 
 AN4_FRAMES, AN4_WORDS = 267, range(4, 8)
 # The size of Kaldi's TDNN-F recipes for hundreds of hours.

@@ -23,7 +23,7 @@ from orchestrator.runtime.cpu import tune_for_cpu
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 
 KIND = "cuda" if torch.cuda.is_available() else "cpu"
 SIZE, FRAMES, STEPS, PRODUCT_SIDE, GRAPH_SIZE = {

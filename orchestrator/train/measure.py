@@ -13,8 +13,7 @@ from orchestrator.runtime.device import DTYPES
 from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.job import model_state
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import model_state, run_steps
 from orchestrator.train.tasks import MeasureTask, Steps
 
 # Natural gradient does more work in its first ten steps, and then in every fourth.

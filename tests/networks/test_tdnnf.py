@@ -11,7 +11,7 @@ from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 from tests.objectives.lfmmi.test_sums import graph_maker
 from tests.train.test_step import steps_of
 

@@ -17,7 +17,7 @@ from orchestrator.runtime.graphs import Graphs
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 from orchestrator.train.tasks import Steps
 from tests.networks.test_conformer import SMALL_CONFORMER
 from tests.objectives.nnet2 import test_pnorm

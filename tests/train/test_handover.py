@@ -19,8 +19,8 @@ from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train import job, loop, merge_parts
 from orchestrator.train.handover import Handover, copy_state
+from orchestrator.train.job import run_steps
 from orchestrator.train.merge_parts import count_parts, join_parts, merge_part
-from orchestrator.train.step import run_steps
 from orchestrator.train.tasks import Lending, MergePartTask, TrainTask
 from tests.workflow.project import Project
 

@@ -13,7 +13,7 @@ from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise, spec_augment
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 from orchestrator.train.tasks import Steps
 
 DESCRIPTION = {

@@ -26,7 +26,7 @@ from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.worker_state import WorkerState, load, to_host
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 from orchestrator.train.tasks import Steps
 from tests.kaldi.archives import read_matrices
 from tests.runtime.recording import capture

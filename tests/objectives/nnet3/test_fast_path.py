@@ -13,7 +13,7 @@ from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.graphs import Buckets, Graphs
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
-from orchestrator.train.step import run_steps
+from orchestrator.train.job import run_steps
 from orchestrator.train.stepper import _held_in
 from orchestrator.train.tasks import Steps
 from tests.objectives.nnet3.in_torch import minibatches, network_of
