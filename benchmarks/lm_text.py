@@ -68,16 +68,17 @@ def measure(text: Path, sentences: list[list[str]], with_graph: bool) -> dict[st
     figures: dict[str, float] = {}
     build, prune = vocabulary.build_graph, NgramModel.pruned
 
-    def build_graph(*arguments):
+    def build_graph(*arguments, **keywords):
         figures.update(usage())
-        return build(*arguments) if with_graph else []
+        return build(*arguments, **keywords) if with_graph else []
 
     def pruned(model, size):
         for length, level in enumerate(model.levels, 1):
             figures.setdefault(f"{length}-grams", len(level.keys))
         return prune(model, size)
 
-    options, spelling = Options(lm_text=[text]), Spelling(alphabet=ascii_lowercase, case="lower")
+    options = Options(lm_text=[text], open_vocabulary=False)
+    spelling = Spelling(alphabet=ascii_lowercase, case="lower")
     with (
         mock.patch.object(vocabulary, "build_graph", build_graph),
         mock.patch.object(NgramModel, "pruned", pruned),
