@@ -21,7 +21,7 @@ from tests.objectives.nnet3.recipe import TDNN, bring
 
 ROOT = Path(__file__).parents[2]
 MOST_BYTES = 55_000_000
-SPEECH_BYTES = {"train-clean-5": 20_000_000, "dev-tune": 1_000_000, "dev-clean-2": 1_500_000}
+SPEECH_BYTES = {"train-clean-5": 18_500_000, "dev-tune": 1_000_000, "dev-clean-2": 1_500_000}
 # Of each of two archives of Kaldi's chain egs.
 CHAIN_CHUNKS = 100
 # They are large, and are imported only for audio that libsndfile cannot read, and to learn subwords.
