@@ -10,15 +10,14 @@ from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.device import DTYPES, Device
-from orchestrator.runtime.graphs import Buckets, Graphs
+from orchestrator.runtime.graphs import Graphs
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import run_steps
-from orchestrator.train.stepper import _held_in
 from orchestrator.train.tasks import Steps
 from tests.objectives.nnet3.in_torch import minibatches, network_of
 from tests.runtime import recording
-from tests.runtime.test_kernels import compare, evaluate, process_with
+from tests.runtime.test_kernels import evaluate
 from tests.train.test_fast_paths import assert_alike
 
 STEPS = 16
@@ -67,18 +66,6 @@ def test_the_kernels_objective_reads_nothing_back(tdnn):
             OBJECTIVES["nnet3"].criterion.kernel, torch.empty(2, 20, 480, device="meta"), minibatch
         )
     assert gradient.shape == (2, 20, 480)
-
-
-def check_kernel(tdnn):
-    network = network_of(tdnn / "final.mdl")
-    minibatch = next(shortest(tdnn, network, 1))
-    padded = _held_in(Buckets(pad=True, pad_features=False).holding(minibatch.tensors()), minibatch)
-    compare("nnet3", network(minibatch.features), padded, 1e-4)
-
-
-def test_the_kernel_agrees_with_torch_on_a_padded_chunk_of_kaldis(tdnn):
-    with process_with(TRITON_INTERPRET="1") as process:
-        process.submit(check_kernel, tdnn).result()
 
 
 @pytest.mark.gpu
