@@ -13,9 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Annotated
 from unittest import mock
 
 import numpy as np
+from pydantic import Field
 
 from benchmarks.harness import Comparison, run_benchmark
 from orchestrator.corpus.arpa import ArpaReader
@@ -49,7 +51,7 @@ def write_text(path: Path, count: int) -> list[list[str]]:
         return spellings[words[2:].T].tolist()
 
     with gzip.open(path, "wt", compresslevel=1) as stream:
-        for _ in range(max(count // (SENTENCE_WORDS * SENTENCES_AT_ONCE), 1)):
+        for _ in range(count // (SENTENCE_WORDS * SENTENCES_AT_ONCE)):
             stream.write("".join(f"{' '.join(words)}\n" for words in sentences()))
     return sentences()
 
@@ -93,7 +95,7 @@ def measure(text: Path, sentences: list[list[str]], with_graph: bool) -> dict[st
     return figures
 
 
-def main(millions: float = 10, with_graph: bool = False) -> Comparison:
+def main(millions: Annotated[float, Field(ge=1)] = 10, with_graph: bool = False) -> Comparison:
     samples, details = {}, {}
     for share in 1, 0.1:
         name = f"{millions * share:g} million words"
