@@ -159,7 +159,7 @@ class Objective(Part):
         return plan_utterances(options, amounts)
 
     def log_progress(
-        self, experiment: Experiment, iteration: int, tensors: "Mapping[str, Array]", description: Description
+        self, experiment: Experiment, iteration: int, tensors: "Mapping[str, Array]", fields: Description
     ) -> None:
         """Of a new checkpoint, while the next iteration runs. The one before is still on the disk."""
 

@@ -355,7 +355,7 @@ class Trainer:
         for record in records:
             record.result()
         write_model(self._checkpoints.model(iteration), mean, fields, durable=False)
-        OBJECTIVES[self._options.objective].log_progress(self._experiment, iteration, mean, fields["network"])
+        OBJECTIVES[self._options.objective].log_progress(self._experiment, iteration, mean, fields)
         return self._watcher.offer(iteration)
 
     def _tidy(self, newest: int, saved: Future[set[int]]) -> None:

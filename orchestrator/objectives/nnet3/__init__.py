@@ -121,11 +121,11 @@ class Nnet3Chain(Objective):
         return chain_steps(usual, options)
 
     def log_progress(
-        self, experiment: Experiment, iteration: int, tensors: "Mapping[str, Array]", description: Description
+        self, experiment: Experiment, iteration: int, tensors: "Mapping[str, Array]", fields: Description
     ) -> None:
         from orchestrator.objectives.nnet3.logs import write_progress
 
-        write_progress(experiment, iteration, tensors, description)
+        write_progress(experiment, iteration, tensors, fields["network"])
 
     def amounts(self, experiment: Experiment, options: Options) -> "Amounts":
         from orchestrator.objectives.nnet3.inputs import ChainEgs
