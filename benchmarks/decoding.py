@@ -3,6 +3,7 @@
     .venv/bin/python -m benchmarks.decoding [MINUTES [BEAM]]
 
 korch's times are those of a whole run of Snakemake, from the set's features to its `hyp.txt`.
+`benchmarks.search` times the search alone, and the sweep, on a large graph.
 """
 
 import shutil

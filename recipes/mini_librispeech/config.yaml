@@ -15,7 +15,7 @@ num_hidden_layers: 8
 minibatch_size: 10
 initial_effective_lrate: 0.003
 final_effective_lrate: 0.00018
-beam: 14
-max_active: 5000
+beam: 12
+max_active: 2000
 lm_weights: [0.8, 1, 1.2]
-word_insertion_penalties: [0.5, 1]
+word_insertion_penalties: [1, 2, 3]
