@@ -73,14 +73,14 @@ def main():
     arguments = parser.parse_args()
     out, summary = arguments.out, arguments.out / "summary.txt"
     deadline = time.monotonic() + SECONDS * arguments.patience - arguments.spent
-    names = [part.name for stage in stages(out, arguments.scratch, {}) for worker in stage for part in worker]
+    names = [part.name for stage in stages(out, arguments.scratch, {}) for lane in stage for part in lane]
     if unknown := set(arguments.only or []) - set(names):
         parser.error(f"there is no part {min(unknown)}. Choose from: {', '.join(names)}")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
-    def chosen(worker):
-        parts = [part for part in worker if part.name in (arguments.only or names)]
+    def chosen(lane):
+        parts = [part for part in lane if part.name in (arguments.only or names)]
         return [replace(part, seconds=part.seconds * arguments.patience) for part in parts]
 
     try:
