@@ -75,7 +75,7 @@ class Training:
         monkeypatch.setattr("orchestrator.evaluation.background.SpareWorker", Worker)
 
     def run(self, blocks=1, first=0):
-        count, plan = len(self._schedule), SimpleNamespace(schedule=self._schedule, late=())
+        count, plan = len(self._schedule), SimpleNamespace(schedule=self._schedule, late=(), spared=set())
         for block in range(1, blocks + 1):
             end = count * block // blocks
             with BackgroundEvaluator(self.experiment, self._options, plan, self._pool, [], "") as evaluator:
