@@ -152,7 +152,7 @@ def test_any_list_gives_utterances_or_a_message(tmp_path_factory, name, pieces):
 
 
 def test_what_runs_at_each_start_imports_no_numpy():
-    modules = ["corpus.data_dir", "corpus.holdout", "corpus.download", "features.config", "features.layout"]
+    modules = ["corpus.data_dir", "corpus.holdout", "corpus.download", "features.config", "staleness.job"]
     script = "".join(f"import orchestrator.{name}; " for name in modules)
     subprocess.run(
         [sys.executable, "-c", script + "import sys; sys.exit('numpy' in sys.modules)"], check=True
