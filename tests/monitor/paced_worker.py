@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.options import Options
 from orchestrator.runtime.task import read_task
 from orchestrator.slots.timesheet import SAVE
 from orchestrator.slots.worker import serve
+from orchestrator.train.tasks import TrainTask
 
 PACE = json.loads(sys.argv[1])
 STEPS = 4
@@ -52,4 +54,7 @@ if __name__ == "__main__":
         with suppress(FileExistsError):
             Path(sys.argv[2], "first").touch(exist_ok=False)
             PACE["compute"] *= PACE["slow_by"]
+    # Or the first job would spend its time on these.
+    Options()
+    TrainTask.model_rebuild()
     serve(lambda _kind: lambda: train)
