@@ -112,7 +112,7 @@ def test_cut_audio(tmp_path, kind, kept):
         (b"<html>", "cannot decode"),
         (None, "No such file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (gzip.compress(b"RIFF"), "gunzip -c"),
+        (gzip.compress(b"RIFF", mtime=0), "gunzip -c"),
     ],
 )
 def test_files_that_are_not_audio(tmp_path, content, message):
