@@ -18,8 +18,8 @@ _MAGIC = struct.pack("<i", 2125659606)
 _CONST = _MAGIC + b"\x05\0\0\0const\x08\0\0\0standard"
 _VECTOR = _MAGIC + b"\x06\0\0\0vector\x08\0\0\0standard"
 # Version, flags, properties, start state, states and arcs.
-_HEADER = struct.Struct("<iiQqqq")
-_FIRST_STATE = len(_CONST) + _HEADER.size
+FST_HEADER = struct.Struct("<iiQqqq")
+_FIRST_STATE = len(_CONST) + FST_HEADER.size
 _UNALIGNED_VERSION = 2
 _IS_EXPANDED, _IS_SORTED_BY_INPUT = 1, 1 << 28
 _STATE = np.dtype([("final", "<f4"), ("first_arc", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4", 2)])
@@ -37,7 +37,9 @@ class Graph:
     def encode(self) -> list[bytes | memoryview]:
         """As an OpenFst ConstFst."""
         properties = _IS_EXPANDED | _IS_SORTED_BY_INPUT * self.is_sorted
-        header = _HEADER.pack(_UNALIGNED_VERSION, 0, properties, self.start, len(self.states), len(self.arcs))
+        header = FST_HEADER.pack(
+            _UNALIGNED_VERSION, 0, properties, self.start, len(self.states), len(self.arcs)
+        )
         return [_CONST + header, self.states.view(np.uint8).data, self.arcs.view(np.uint8).data]
 
     def sorted(self) -> tuple["Graph", NDArray[np.intp] | None]:
@@ -69,7 +71,7 @@ def map_graph(path: Path) -> Graph:
     with path.open("rb") as stream:
         if not _is_plain(head := stream.read(_FIRST_STATE)):
             raise _not_whole(path)
-        _, _, properties, start, states, arcs = _HEADER.unpack_from(head, len(_CONST))
+        _, _, properties, start, states, arcs = FST_HEADER.unpack_from(head, len(_CONST))
         first_arc = _FIRST_STATE + states * _STATE.itemsize
         size = first_arc + arcs * _ARC.itemsize
         if not 0 <= start < states or arcs <= 0 or size != os.fstat(stream.fileno()).st_size:

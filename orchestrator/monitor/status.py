@@ -181,7 +181,7 @@ class Status:
         run, marks = self.run, [each["since"] for each in self._live.values()]
         if any(each["doing"] != SLOT_WAIT for each in self._live.values()):
             return []
-        # A block that has started would be on the live_slots.
+        # A block that has started would have posted its slots.
         if not marks and run.queued and (run.state, run.stage) == ("alive", "train") and self.schedule:
             marks = [max(run.since, self.experiment.schedule.stat().st_mtime)]
         since = max([*marks, *(each["end"] for each in self.accounts[-1:])], default=0)

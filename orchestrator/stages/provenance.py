@@ -20,8 +20,9 @@ _PACKAGES = ("kaldi-orchestrator", "torch", "numpy", "snakemake", "kaldi-native-
 def write_provenance(experiment: Experiment, options: Options) -> None:
     # Without the stages and what has no meaning here, so that any release takes this file as --configfile.
     values = options.model_dump(mode="json", exclude={"stage", "exit_stage", *options.unused()})
+    text = yaml.safe_dump(values, sort_keys=False, default_flow_style=None)
     for path in (experiment.config, experiment.config_as_written):
-        write_text(path, yaml.safe_dump(values, sort_keys=False, default_flow_style=None))
+        write_text(path, text)
     environment = {
         "versions": {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}},
         "host": platform.node(),

@@ -4,6 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from orchestrator.runtime.graphs import Graphs
+
 
 class Recording(TorchDispatchMode):
     def __init__(self):
@@ -47,3 +49,16 @@ def capture(launch, pool=None):
     finally:
         recording.undo()
     return recording.replay
+
+
+def replace_graphs(monkeypatch):
+    """Gives a list that grows with each replay."""
+    replays = []
+
+    def counted(_, launch):
+        replay = capture(launch)
+        return lambda: replays.append(replay())
+
+    monkeypatch.setattr(Graphs, "capture", counted)
+    monkeypatch.setattr(Graphs, "time", lambda _, launch: launch())
+    return replays

@@ -36,14 +36,7 @@ def first_label_everywhere(logits, minibatch):
 
 @pytest.fixture
 def replays(monkeypatch):
-    counts = []
-
-    def capture(_, launch):
-        replay = recording.capture(launch)
-        return lambda: counts.append(replay())
-
-    monkeypatch.setattr(Graphs, "capture", capture)
-    monkeypatch.setattr(Graphs, "time", lambda _, launch: launch())
+    counts = recording.replace_graphs(monkeypatch)
     for name in "loss", "kernel":
         monkeypatch.setattr(OBJECTIVES["ctc"].criterion, name, first_label_everywhere)
     return counts

@@ -8,12 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import InputError
-from orchestrator.kaldi.hclg import read_graph
+from orchestrator.kaldi.hclg import FST_HEADER, read_graph
 from orchestrator.kaldi.stream import FormatError, Reader
 
 _COMPACT = struct.pack("<ii16si8s", 2125659606, 16, b"compact_acceptor", 8, b"standard")
-# Version, flags, properties, start state, states and arcs.
-_HEADER = struct.Struct("<iiQqqq")
 # A state's final cost is an element too, with the label -1.
 _ELEMENT = np.dtype([("label", "<i4"), ("cost", "<f4"), ("target", "<i4")])
 
@@ -41,7 +39,7 @@ class Acceptor(NamedTuple):
 def parse_compact_acceptor(reader: Reader) -> Acceptor:
     if reader.take(len(_COMPACT)) != _COMPACT:
         raise FormatError("its graph is not a compact acceptor")
-    _, flags, _, start, states, _ = _HEADER.unpack(reader.take(_HEADER.size))
+    _, flags, _, start, states, _ = FST_HEADER.unpack(reader.take(FST_HEADER.size))
     if flags or states <= 0:
         raise FormatError("its graph is garbled")
     bounds = np.frombuffer(reader.take(4 * (states + 1)), "<u4").astype(np.int64)

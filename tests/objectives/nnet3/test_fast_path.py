@@ -10,7 +10,6 @@ from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.device import DTYPES, Device
-from orchestrator.runtime.graphs import Graphs
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
 from orchestrator.train.job import run_steps
@@ -44,14 +43,7 @@ def train(tdnn, optimizer, *, fast, device="cpu", precision="fp32"):
 
 
 def test_replayed_steps_read_nothing_back_and_are_the_plain_ones(tdnn, monkeypatch):
-    replays = []
-
-    def capture(_, launch):
-        replay = recording.capture(launch)
-        return lambda: replays.append(replay())
-
-    monkeypatch.setattr(Graphs, "capture", capture)
-    monkeypatch.setattr(Graphs, "time", lambda _, launch: launch())
+    replays = recording.replace_graphs(monkeypatch)
     monkeypatch.setattr(OBJECTIVES["nnet3"].criterion, "kernel", chain)
     fast = train(tdnn, "nnet3", fast=True)
     assert fast[2]["fast_paths"] == ["graph", "kernel"] and not fast[2]["fallbacks"]
