@@ -39,6 +39,7 @@ from orchestrator.slots.worker import JobContext
 from orchestrator.train import job
 from orchestrator.train.tasks import InitTask, TrainTask
 from tests.objectives.nnet3.networks import make_egs, run, tdnnf
+from tests.objectives.nnet3.recipe import write_egs
 
 MINIBATCH, RATE = 64, 0.001
 CHAIN_FLAGS = "--xent-regularize=0.1 --leaky-hmm-coefficient=0.1"
@@ -61,10 +62,10 @@ class Jobs:
         self._run(f"""mkdir -p egs/info; echo 1 >egs/info/num_archives
             nnet3-init config - | nnet3-am-init {tdnn}/0.trans_mdl - 0.mdl""")
         held_out = set((tdnn / "egs/valid_uttlist").read_text().split())
-        with (directory / "egs/cegs.1.ark").open("wb") as train, (directory / "valid").open("wb") as valid:
-            for entry in read_entries(directory / "all.cegs"):
-                stream = valid if entry.key.rpartition("-")[0] in held_out else train
-                stream.write(entry.key.encode() + b" " + entry.content + b"</Nnet3ChainEg> ")
+        entries = list(read_entries(directory / "all.cegs"))
+        for name, is_valid in ("egs/cegs.1.ark", False), ("valid", True):
+            own = (each for each in entries if (each.key.rpartition("-")[0] in held_out) == is_valid)
+            write_egs(own, directory / name)
         self._worker, self._seeds = WorkerState(Device("cpu")), count()
         tune_for_cpu()
 
