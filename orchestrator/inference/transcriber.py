@@ -4,7 +4,6 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from orchestrator.base.tensors import Array
 from orchestrator.corpus.audio import AudioReader, blocks_of_samples
 from orchestrator.corpus.data_dir import read_data_dir
 from orchestrator.corpus.kaldi_inputs import read_given
-from orchestrator.corpus.text import join_unspaced
 from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.errors import KorchError
@@ -25,22 +23,9 @@ from orchestrator.features.kinds import kind_of_features, mismatch, sample_featu
 from orchestrator.features.store import gather
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
+from orchestrator.inference.transcript import Transcript
 from orchestrator.runtime.worker_state import cpu_worker
 from orchestrator.slots.worker import JobContext
-
-
-@dataclass(frozen=True)
-class Transcript:
-    id: str
-    words: list[str]
-    times: list[tuple[float, float]] | None = None
-    """If they were asked for: each word's start and end, in seconds."""
-    unspaced: bool = False
-    """Whether the text is written without spaces, as Chinese is. Its words are then characters."""
-
-    @property
-    def text(self) -> str:
-        return join_unspaced(self.words) if self.unspaced else " ".join(self.words)
 
 
 class Transcriber:
