@@ -5,10 +5,16 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import soundfile
+
+from orchestrator.corpus.table import read_table
+from orchestrator.scoring.alignment import score
+from tests.inference import sherpa
+
 ROOT = Path(__file__).parent.parent
 
 
-def test_a_wheel_gives_a_working_directory_that_trains_the_default_recipe(tmp_path):
+def test_a_wheel_gives_a_working_directory_that_trains_the_default_recipe_for_sherpa_onnx(tmp_path):
     """The wheel goes into an environment of its own, which borrows only the dependencies from this one."""
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
@@ -32,6 +38,12 @@ def test_a_wheel_gives_a_working_directory_that_trains_the_default_recipe(tmp_pa
     output = run(python, "-m", "snakemake", "--cores", "2", "--resources", "gpu=0", cwd=work)
     wer = (work / "exp/digits/decode_test/wer").read_text().splitlines()[0]
     assert wer in output and float(wer.split()[1]) <= 5
+
+    output = run(tmp_path / "env/bin/korch", "export", "exp/digits", "out", "--sherpa-onnx", cwd=work)
+    assert "--ctc.graph=out/sherpa-onnx/graph.fst" in output
+    hear, test = sherpa.load(work / "out/sherpa-onnx"), work / "recipes/digits/data/test"
+    heard = {path.stem: hear(*soundfile.read(path)).split() for path in test.glob("audio/*")}
+    assert score(read_table(test / "text", str.split), heard).wer <= float(wer.split()[1]) + 0.5
 
     (work / "conf/fbank.conf").write_text("# mine\n")
     assert "kept " in run(tmp_path / "env/bin/korch", "init", work, cwd=tmp_path)

@@ -10,7 +10,7 @@ Cmvn = Literal["speaker", "utterance", "sliding", "none"]
 VARIANCE_ROWS: dict[Cmvn, int] = {"speaker": 0, "utterance": 1, "sliding": 1, "none": 2}
 
 # That of apply-cmvn-sliding.
-_WINDOW_FRAMES = 600
+WINDOW_FRAMES = 600
 
 
 class Moments(NamedTuple):
@@ -51,7 +51,7 @@ def variances_by_mode(utterances: Moments, speakers: Moments) -> NDArray[np.floa
 
 def subtract_sliding_mean(features: NDArray[np.float32]) -> None:
     """As `apply-cmvn-sliding --center=true`: near an end, the window stops moving and keeps its length."""
-    window = min(len(features), _WINDOW_FRAMES)
+    window = min(len(features), WINDOW_FRAMES)
     sums = np.zeros((len(features) + 1, features.shape[1]))
     np.cumsum(features, 0, np.float64, sums[1:])
     starts = np.clip(np.arange(len(features)) - window // 2, 0, len(features) - window)

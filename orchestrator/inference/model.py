@@ -19,6 +19,7 @@ from orchestrator.features.config import FeatureConfig, Kind, read_feature_confi
 from orchestrator.features.kinds import kind_of_model, mismatch
 from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
 from orchestrator.inference.onnx_file import write_onnx
+from orchestrator.inference.sherpa import SHERPA_FOLDER, write_for_sherpa
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.recipe.init_model import EXPORTED_NETWORK
 
@@ -48,6 +49,15 @@ class Model:
     def feature_kind(self) -> Kind | None:
         stored = read_model(self.network)
         return kind_of_model(stored.fields["network"], stored.tensors)
+
+    def feature_config(self, name: Path) -> FeatureConfig:
+        """For reading audio. `name` is what the user calls the model."""
+        if self.features is None:
+            raise KorchError(
+                f"{name} was trained on ready-made features, so it does not know how to compute them. "
+                "Name the Kaldi config that made them, with --mfcc-config FILE or --fbank-config FILE."
+            )
+        return self.features
 
     def require_trust(self, trust_code: bool) -> None:
         if not trust_code and (name := self.code()):
@@ -113,6 +123,7 @@ def export_model(
     directory: AnyPath,
     *,
     onnx: bool = False,
+    sherpa_onnx: bool = False,
     best: bool = False,
     mfcc_config: AnyPath | None = None,
     fbank_config: AnyPath | None = None,
@@ -121,7 +132,7 @@ def export_model(
 ) -> None:
     """`directory` must be new or empty, and is filled whole or not at all. See `Transcriber` for the rest."""
     model = find_model(Path(experiment), best, mfcc_config, fbank_config, graph)
-    if onnx:
+    if onnx or sherpa_onnx:
         model.require_trust(trust_code)
     target = Path(directory).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -129,6 +140,8 @@ def export_model(
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     partial.mkdir(parents=True)
     try:
+        if sherpa_onnx:
+            write_for_sherpa(model, Path(experiment), partial / SHERPA_FOLDER)
         model.write(partial)
         if onnx:
             write_onnx(model.network, partial / "model.onnx")

@@ -4,14 +4,16 @@ import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.base.tensors import Array
 from orchestrator.decode.forward import run_network
 from orchestrator.errors import KorchError
 from orchestrator.networks.base import Network
@@ -26,7 +28,7 @@ _TRACED_FRAMES, _CHECKED_FRAMES = 200, (1, 431)
 _TOLERANCE = 1e-3
 
 
-class _OneUtterance(nn.Module):
+class OneUtterance(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
@@ -46,11 +48,6 @@ class _OneUtterance(nn.Module):
 
 
 def write_onnx(source: Path, path: Path) -> None:
-    """The file is run once, at other lengths than it was traced at, and compared with torch."""
-    if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
-        raise KorchError("ONNX needs more packages. Install them with: pip install onnxscript onnxruntime")
-    import onnxruntime
-
     with cpu_worker() as worker, torch.no_grad():
         network, description = worker.trained_network(source)
         random = np.random.default_rng(0)
@@ -58,39 +55,59 @@ def write_onnx(source: Path, path: Path) -> None:
             random.standard_normal((frames, description["feature_dim"]), np.float32)
             for frames in (_TRACED_FRAMES, *_CHECKED_FRAMES)
         )
-        wrapped, example = _OneUtterance(network).eval(), torch.from_numpy(traced)
-        # Whatever a network caches is made now, from real tensors.
-        wrapped(example)
-        with _quietly(), _explaining(source):
-            program = torch.onnx.export(
-                wrapped,
-                (example,),
-                input_names=["features"],
-                output_names=["scores"],
-                dynamic_shapes=({0: "frames"},),
-                verbose=False,
-            )
-        assert program
-        program.model.metadata_props["korch"] = json.dumps(
-            {"format_version": FORMAT_VERSION, "network": description}
-        )
-        for node in program.model.graph:
-            # These hold stack traces, with the paths of this machine.
-            node.metadata_props.clear()
-        program.save(path)
-        with _explaining(source):
-            session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        wrapped = OneUtterance(network).eval()
         requests = [np.array([row]) for row in range(len(checked))]
-        for row, expected in run_network(worker, network, checked.__getitem__, requests, JobContext()):
-            with _explaining(source):
-                (found,) = session.run(None, {"features": checked[row]})
-            if isinstance(network, UserNetwork):
-                # It may see a minibatch's padding, which the file has none of.
-                expected = wrapped(torch.from_numpy(checked[row])).numpy()
-            if found.shape != expected.shape or not np.allclose(found, expected, _TOLERANCE, _TOLERANCE):
-                raise KorchError(
-                    f"under onnxruntime, {source} gives other scores than in torch. Export it without ONNX."
-                )
+        scored = run_network(worker, network, checked.__getitem__, requests, JobContext())
+        if isinstance(network, UserNetwork):
+            # It may see a minibatch's padding, which the file has none of.
+            scored = enumerate(wrapped(torch.from_numpy(each)).numpy() for each in checked)
+        checks = ((checked[row], scores) for row, scores in scored)
+        write_traced(wrapped, "features", traced, {0: "frames"}, checks, description, source, path)
+
+
+def write_traced(
+    module: nn.Module,
+    input_name: str,
+    example: Array,
+    varying_axes: Mapping[int, str],
+    checks: Iterable[tuple[Array, Array]],
+    description: Mapping[str, Any],
+    source: Path,
+    path: Path,
+) -> None:
+    """The file is then run on `checks`: inputs of other lengths than the example, with their scores."""
+    if not all(map(importlib.util.find_spec, ("onnxscript", "onnxruntime"))):
+        raise KorchError("ONNX needs more packages. Install them with: pip install onnxscript onnxruntime")
+    import onnxruntime
+
+    # Whatever a network caches is made now, from real tensors.
+    module(traced := torch.from_numpy(example))
+    with _quietly(), _explaining(source):
+        program = torch.onnx.export(
+            module,
+            (traced,),
+            input_names=[input_name],
+            output_names=["scores"],
+            dynamic_shapes=(dict(varying_axes),),
+            verbose=False,
+        )
+    assert program
+    program.model.metadata_props["korch"] = json.dumps(
+        {"format_version": FORMAT_VERSION, "network": description}
+    )
+    for node in program.model.graph:
+        # These hold stack traces, with the paths of this machine.
+        node.metadata_props.clear()
+    program.save(path)
+    with _explaining(source):
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for given, expected in checks:
+        with _explaining(source):
+            (found,) = session.run(None, {input_name: given})
+        if found.shape != expected.shape or not np.allclose(found, expected, _TOLERANCE, _TOLERANCE):
+            raise KorchError(
+                f"under onnxruntime, {source} gives other scores than in torch. Export it without ONNX."
+            )
 
 
 @contextmanager

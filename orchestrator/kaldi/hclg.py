@@ -9,7 +9,7 @@ from pathlib import Path
 
 import kaldifst
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from orchestrator.errors import InputError
 from orchestrator.kaldi.transitions import TransitionModel
@@ -33,6 +33,17 @@ class Graph:
     arcs: NDArray[np.void]
     is_sorted: bool
     """Whether each state's arcs are in the order of their input labels, so that the epsilons come first."""
+
+    @staticmethod
+    def of(start: int, finals: ArrayLike, arc_counts: NDArray[np.integer], arcs: ArrayLike) -> "Graph":
+        """`arcs` are in the order of their states. Each has an input, an output, a cost and a target."""
+        states, table = np.zeros(len(arc_counts), _STATE), np.asarray(arcs, _ARC)
+        ends = np.cumsum(arc_counts, dtype=np.int64)
+        states["final"], states["first_arc"], states["arcs"] = finals, ends - arc_counts, arc_counts
+        for side, field in enumerate(("input", "output")):
+            before = np.flatnonzero(table[field] == 0).searchsorted(ends)
+            states["epsilons"][:, side] = np.diff(before, prepend=0)
+        return Graph(start, states, table, is_sorted=False)
 
     def encode(self) -> list[bytes | memoryview]:
         """As an OpenFst ConstFst."""

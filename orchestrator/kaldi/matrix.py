@@ -1,17 +1,15 @@
 """Matrices in Kaldi archives.
 
 kaldiio's own loaders are never called: they unpickle an entry that starts with `PKL`, run file names as
-commands, miss some cuts and fail under `python -O`. An entry's header and size are checked here, and
-kaldiio only writes plain matrices.
+commands, miss some cuts and fail under `python -O`. Nor does kaldiio write matrices here: transcribing stores
+features, and must be free of kaldiio's licence.
 """
 
-import io
 import os
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from kaldiio.matio import write_array
 from numpy.typing import NDArray
 
 from orchestrator.kaldi.compression import Floats, code_values, look_up, quantise
@@ -54,10 +52,11 @@ class _Header(NamedTuple):
 
 
 def encode_matrix(matrix: Matrix) -> bytes:
-    stream = io.BytesIO()
+    kind = b"DM" if matrix.dtype == np.float64 else b"FM"
     # Kaldi refuses a matrix that has columns but no rows.
-    write_array(stream, matrix if matrix.size else matrix.reshape(0, 0))
-    return stream.getvalue()
+    rows, columns = matrix.shape if matrix.size else (0, 0)
+    shape = struct.pack("<bibi", 4, rows, 4, columns)
+    return b"".join([_BINARY, kind, b" ", shape, np.asarray(matrix, _VALUE_TYPES[kind]).tobytes()])
 
 
 def compress_matrix(matrix: Floats) -> bytes:

@@ -1,5 +1,6 @@
 """The tokens, numbers and arrays of which Kaldi's model files are made, in binary or text."""
 
+import io
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.errors import InputError
-from orchestrator.kaldi.matrix import MatrixError, decode_matrix, encode_matrix
+from orchestrator.kaldi.matrix import MatrixError, decode_matrix
 
 BINARY_MARK = b"\0B"
 
@@ -165,10 +166,13 @@ def _encode(item: Any) -> bytes:
         return struct.pack("<bf", 4, item)
     if isinstance(item, list):
         return _encode(len(item)) + np.array(item, "<i4").tobytes()
-    values = np.ascontiguousarray(item, "<f4")
-    if values.ndim == 1:
-        return encode("FV", len(values)) + values.tobytes()
-    return encode_matrix(values).removeprefix(BINARY_MARK)
+    # Imported late, so that only those who write a model for Kaldi come under its licence.
+    from kaldiio.matio import write_array
+
+    values, stream = np.ascontiguousarray(item, "<f4"), io.BytesIO()
+    # Kaldi refuses a matrix that has columns but no rows.
+    write_array(stream, values if values.size else values.reshape([0] * values.ndim))
+    return stream.getvalue().removeprefix(BINARY_MARK)
 
 
 def encode_text(*items: Any) -> bytes:

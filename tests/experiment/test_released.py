@@ -14,7 +14,8 @@ from orchestrator.monitor.run_state import look_at
 from orchestrator.recipe.config_file import read_config
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
-from tests.experiment.store_release import HALFWAY, OBJECTIVES, RECIPE, command
+from tests.experiment.store_release import DATA, HALFWAY, OBJECTIVES, RECIPE, command
+from tests.inference.no_kaldiio import transcribe_without_kaldiio
 from tests.workflow.in_process import carry_out
 
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES)
@@ -56,6 +57,30 @@ def test_experiments_and_exports_transcribe_as_they_decoded(objective):
     expected = [line.split() for line in (exp / "decode_test/hyp.txt").read_text().splitlines()]
     for model in (Transcriber(exp, **config), Transcriber("anew"), Transcriber(f"export/{objective}")):
         assert [[each.id, *each.words] for each in model.data_dir(data)] == expected
+
+
+def test_no_kind_of_export_needs_kaldiio():
+    """The release's three, and new ones with the other networks, units, searches and forms of features."""
+    Path("linear.conf").write_text("--use-log-fbank=false\n")
+    Path("convnet.py").write_bytes((Path(__file__).parents[2] / "examples/convnet.py").read_bytes())
+    tiny = {**DATA, "objective": "ctc", "num_epochs": 1, "speeds": 1, "wer_every": 0, "precision": "fp32"}
+    tiny |= {"hidden_dim": 16, "num_hidden_layers": 1, "lm_weights": 1, "word_insertion_penalties": 0}
+    kinds = {
+        "conformer": {"model": "conformer", "units": "bpe", "vocab_size": 30, "graph_size": 1},
+        "deepspeech": {"model": "deepspeech", "feature_config": "linear.conf", "num_hidden_layers": None},
+        "own": {"model": "convnet:ConvNet", "search": "greedy", "num_hidden_layers": None},
+    }
+    for name, own in kinds.items():
+        run({key: value for key, value in {**tiny, **own, "exp": f"exp/{name}"}.items() if value is not None})
+        export_model(f"exp/{name}", f"export/{name}")
+    calls, expected = [], []
+    for name in (*OBJECTIVES, *kinds):
+        calls.append([f"export/{name}", OBJECTIVES.get(name, DATA)["test"], "--trust-code"])
+        expected += map(str.split, Path(f"exp/{name}/decode_test/hyp.txt").read_text().splitlines())
+    calls += [[model, "data/test/quincy-11.ogg", "--trust-code"] for model, *_ in calls]
+    found = transcribe_without_kaldiio(*calls)
+    assert found[: len(expected)] == expected
+    assert [key for key, *_ in found[len(expected) :]] == ["quincy-11"] * 6
 
 
 @each_objective

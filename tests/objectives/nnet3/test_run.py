@@ -19,6 +19,7 @@ from orchestrator.kaldi.nnet3.model import read_nnet3
 from orchestrator.objectives.nnet3.training import plan_chain
 from orchestrator.recipe.resolve import resolve_options
 from orchestrator.train.plan import Amounts
+from tests.inference.no_kaldiio import transcribe_without_kaldiio
 from tests.objectives.nnet3.networks import run
 from tests.objectives.nnet3.recipe import arguments, bring, train
 from tests.slots.processes import KORCH
@@ -222,6 +223,10 @@ def test_transcribe_and_export_take_a_chain_directory(chain_an4, tdnn, trained, 
     assert len(Transcriber(trained, graph=graph).data_dir(speech, online_ivector_dir=speech)) == 6
     export_model(tdnn, speech / "export", onnx=True, graph=graph)
     found = Transcriber(speech / "export").data_dir(speech, online_ivector_dir=speech)
+    elsewhere = transcribe_without_kaldiio([speech / "export", speech, "--online-ivector-dir", speech])
+    assert elsewhere == [[each.id, *each.words] for each in found]
+    with pytest.raises(KorchError, match="takes i-vectors, which sherpa-onnx cannot"):
+        export_model(speech / "export", speech / "refused", sherpa_onnx=True)
     kaldis = {
         key: words
         for key, *words in map(str.split, (tdnn / "decode/hyp_10_0.0.txt").read_text().splitlines())
