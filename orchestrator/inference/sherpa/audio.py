@@ -76,7 +76,7 @@ def _sliding_mean(features: Tensor) -> Tensor:
     window = torch.sym_min(frames, WINDOW_FRAMES)
     sums = functional.pad(features.double().cumsum(0), (0, 0, 1, 0))
     starts = (torch.arange(frames) - window // 2).clamp(0, frames - window)
-    return (sums[starts + window] - sums[starts]).float() / window
+    return torch.div((sums[starts + window] - sums[starts]).float(), window)
 
 
 class _Resampler(nn.Module):
