@@ -240,7 +240,7 @@ class BeamSearch:
         links = np.zeros(len(steps), LINK)
         links["source"], links["target"] = renumbered[: 2 * len(steps)].reshape(2, -1)
         links["layer"], links["arc"] = numbers, np.where(ends, 0, steps["arc"])
-        links["trailing"] = behind.take(kept)
+        links["trailing"], links["utterance"], links["frame"] = behind.take(kept), steps["owner"], times
         arcs = self._graph.arcs.take(links["arc"])
         links["input"] = arcs["input"] * reads
         links["output"] = np.where(ends, SENTENCE_END_LABEL, arcs["output"])

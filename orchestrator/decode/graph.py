@@ -49,6 +49,10 @@ class Topology(NamedTuple):
     """From those to the units, given the labels that it must pass through."""
 
 
+def ctc_topology(units: Sequence[str]) -> Topology:
+    return Topology(["<blk>", *units], partial(_ctc_topology, len(units) + 1))
+
+
 def build_graph(
     lexicon: Lexicon,
     lm: Path,
@@ -72,8 +76,7 @@ def build_graph(
     _warn_of_unpronounced(lexicon, lm, vocabulary)
     word_labels = {word: label for label, word in enumerate(words, 1)}
     backoff_word = len(words) + 1
-    column_names = ["<blk>", *lexicon.units]
-    tokens = token_symbols(column_names)
+    tokens = token_symbols(ctc_topology(lexicon.units).columns)
 
     homophones = _homophones(lexicon, word_labels, word_counts or {})
     # The first stands for backoff, and the others end words that their tokens do not identify.
@@ -85,20 +88,20 @@ def build_graph(
             graph = grammar_fst(small, word_labels, backoff_word)
     else:
         graph = grammar_fst(lm, {form: word_labels[word] for form, word in names.items()}, backoff_word)
-    graph = _compose(_lexicon_fst(homophones, disambiguators, backoff_word), graph)
+    graph = compose(_lexicon_fst(homophones, disambiguators, backoff_word), graph)
     kaldifst.determinize_star(graph, delta=_WEIGHT_QUANTUM)
     kaldifst.minimize_encoded(graph, delta=_WEIGHT_QUANTUM)
     if new_words:
         add_spelling(graph, lexicon, len(words), disambiguators[0], new_words)
         write_symbols(directory / PIECES_FILE, lexicon.units)
         written.append(directory / PIECES_FILE)
-    topology = topology or Topology(column_names, partial(_ctc_topology, len(column_names)))
-    graph, tokens = _compose(topology.fst(disambiguators), graph), token_symbols(topology.columns)
+    topology = topology or ctc_topology(lexicon.units)
+    graph, tokens = compose(topology.fst(disambiguators), graph), token_symbols(topology.columns)
     kaldifst.arcsort(graph, sort_type="ilabel")
 
     write_symbols(directory / WORDS_FILE, words)
     write_symbols(directory / TOKENS_FILE, tokens)
-    _write_fst(directory / GRAPH_FILE, graph)
+    write_fst(directory / GRAPH_FILE, graph)
     return [directory / name for name in (GRAPH_FILE, WORDS_FILE, TOKENS_FILE)] + written
 
 
@@ -196,13 +199,13 @@ def _ctc_topology(columns: int, disambiguators: Sequence[int]) -> kaldifst.StdVe
     return fst
 
 
-def _compose(left: kaldifst.StdVectorFst, right: kaldifst.StdVectorFst) -> kaldifst.StdVectorFst:
+def compose(left: kaldifst.StdVectorFst, right: kaldifst.StdVectorFst) -> kaldifst.StdVectorFst:
     kaldifst.arcsort(left, sort_type="olabel")
     kaldifst.arcsort(right, sort_type="ilabel")
     return kaldifst.compose(left, right)
 
 
-def _write_fst(path: Path, fst: kaldifst.StdVectorFst) -> None:
+def write_fst(path: Path, fst: kaldifst.StdVectorFst) -> None:
     # OpenFst writes only to a file that it opens itself, and does not say why a write failed.
     with tempfile.NamedTemporaryFile(prefix="korch-") as scratch:
         if not kaldifst.StdConstFst(fst).write(scratch.name):

@@ -8,7 +8,9 @@ import numpy as np
 
 from orchestrator.base.files import read_record, write_record
 from orchestrator.corpus.text import split_unspaced
-from orchestrator.decode.search import Key, Span, Weights, check_scores
+from orchestrator.decode.confidence import greedy_confidence
+from orchestrator.decode.nbest import Alternative
+from orchestrator.decode.search import Key, Recognised, Span, Weights, check_scores
 from orchestrator.decode.symbols import SPELLINGS_FILE
 from orchestrator.units import WORD_END
 from orchestrator.units.lexicon import Lexicon
@@ -46,6 +48,20 @@ class GreedySearcher:
         self, utterances: Iterable[tuple[Key, np.ndarray]], weights: Sequence[Weights]
     ) -> Iterator[tuple[Key, list[list[str]]]]:
         return ((key, self.decode(log_posteriors, weights)) for key, log_posteriors in utterances)
+
+    def recognise(
+        self, utterances: Iterable[np.ndarray], weights: Weights, *, times: bool = False, nbest: int = 0
+    ) -> Iterator[Recognised]:
+        """It knows of one reading."""
+        for log_posteriors in utterances:
+            spans = self.timed(log_posteriors, weights)
+            words = [span.text for span in spans]
+            # Phones that make no word are surely not the word <unk>.
+            sure = [
+                0.0 if self._words and text == UNKNOWN_WORD else greedy_confidence(log_posteriors[first:end])
+                for text, first, end in spans
+            ]
+            yield Recognised(words, spans, sure, [Alternative(words, 0.0)][:nbest])
 
     def timed(self, log_posteriors: np.ndarray, weights: Weights) -> list[Span]:
         """The weights play no part."""

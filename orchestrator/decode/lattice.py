@@ -18,6 +18,8 @@ LINK = np.dtype(
         ("input", "<i4"),
         ("output", "<i4"),
         ("is_word", "?"),
+        ("utterance", "u1"),
+        ("frame", "<i4"),
         ("acoustic", "<f4"),
         ("trailing", "<f4"),
         ("graph", "<f8"),
@@ -43,8 +45,7 @@ class Lattice:
     links: Array
 
     def layers(self) -> list[Array]:
-        edges = np.flatnonzero(np.diff(self.links["layer"], prepend=-1, append=-1)).tolist()
-        return [self.links[start:end] for start, end in pairwise(edges)]
+        return [self.links[rows] for rows in self._layer_rows()]
 
     def best_paths(self, lm_weights: Sequence[float], penalties: Sequence[float]) -> list[list[Array]]:
         """For each utterance, and each weight with its penalty: the links of the cheapest path."""
@@ -59,6 +60,33 @@ class Lattice:
             self._traced(costs[:, column], weighed(self.links, *settings[:, column])) for column in columns
         )
         return [list(paths) for paths in zip(*by_setting, strict=True)]
+
+    def posteriors(self, costs: Array) -> Array:
+        """For each link, the share of its utterance's paths that take it, given the links' `costs`."""
+        before, after = self._totals(-costs, np.logaddexp), self._totals(-costs, np.logaddexp, backwards=True)
+        sources, targets, owners = (self.links[name] for name in ("source", "target", "utterance"))
+        return np.asarray(np.exp(before[sources] - costs + after[targets] - after[owners]))
+
+    def detours(self, costs: Array) -> Array:
+        """For each link, how much more the best way on through it costs than the best from its source."""
+        after = self._totals(-costs, np.maximum, backwards=True)
+        with np.errstate(invalid="ignore"):
+            detours = after[self.links["source"]] - (after[self.links["target"]] - costs)
+        return np.nan_to_num(detours, nan=np.inf, posinf=np.inf)
+
+    def _totals(self, scores: Array, combine: np.ufunc, *, backwards: bool = False) -> Array:
+        """For each node, over the ways to it from the start, or from it to the end."""
+        step = -1 if backwards else 1
+        known, new = (self.links[name].astype(np.intp) for name in ("source", "target")[::step])
+        totals = np.full(self.nodes, -np.inf)
+        totals[::step][: self.utterances] = 0
+        for rows in self._layer_rows()[::step]:
+            combine.at(totals, new[rows], totals[known[rows]] + scores[rows])
+        return totals
+
+    def _layer_rows(self) -> list[slice]:
+        edges = np.flatnonzero(np.diff(self.links["layer"], prepend=-1, append=-1)).tolist()
+        return [slice(start, end) for start, end in pairwise(edges)]
 
     def _traced(self, node_costs: Array, link_costs: Array) -> list[Array]:
         sources, targets = self.links["source"], self.links["target"]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, compress, pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple, TypeVar
@@ -12,6 +13,10 @@ import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
+from orchestrator.decode.confidence import POSTERIOR_SCALE, Named, confidence, named_words, word_posteriors
+from orchestrator.decode.favoured import Favoured
+from orchestrator.decode.lattice import Lattice, weighed
+from orchestrator.decode.nbest import Alternative, cheapest_readings, different
 from orchestrator.decode.rescoring import Rescorer
 from orchestrator.decode.symbols import (
     GRAPH_FILE,
@@ -30,6 +35,8 @@ from orchestrator.units import SILENCE_NAME, WORD_END
 _LOG_POSTERIOR_FLOOR = -1e4
 # As a share of the beam.
 _LATTICE_BEAM = 0.625
+# Where the beam leaves too few readings, a second search has one that is so many times as wide.
+_WIDER = 4
 # Utterances are searched side by side until their paths would outgrow the CPU's cache.
 _PATHS_AT_ONCE = 16_000
 _SCORES_AT_ONCE = 4_000_000
@@ -62,6 +69,15 @@ class Span(NamedTuple):
     end: int
 
 
+class Recognised(NamedTuple):
+    """All but the words are empty unless they were asked for."""
+
+    words: list[str]
+    spans: list[Span]
+    confidences: list[float]
+    nbest: list[Alternative]
+
+
 def check_scores(log_posteriors: np.ndarray, columns: int, graph_directory: Path) -> None:
     if log_posteriors.shape[1:] != (columns,):
         raise KorchError(
@@ -88,8 +104,10 @@ class Searcher:
         self._words = read_symbols(graph_directory / WORDS_FILE)
         pieces = graph_directory / PIECES_FILE
         units = [unit.removesuffix(WORD_END) for unit in read_symbols(pieces)[1:]] if pieces.exists() else []
-        self._last_word = len(self._words) - 1 + len(units)
-        self._texts = [*self._words, *units, *units, ""]
+        self._favoured = Favoured.read(graph_directory)
+        self._texts = [*self._words, *self._favoured.added, *units, *units, ""]
+        self._first_piece = len(self._words) + len(self._favoured.added)
+        self._last_word = self._first_piece + len(units) - 1
         self._tokens = read_symbols(graph_directory / TOKENS_FILE)[1:]
         self._columns = len(self._tokens) // self.labels_per_column
         try:
@@ -109,27 +127,90 @@ class Searcher:
         self, utterances: Iterable[tuple[Key, Array]], weights: Sequence[Weights]
     ) -> Iterator[tuple[Key, list[list[str]]]]:
         """As `decode`, and faster than one by one. One search serves all settings."""
-        for key, paths in self._best_paths(utterances, weights):
-            yield key, [list(filter(None, self._words_of(path))) for path in paths]
+        lm_weights, penalties = [each.lm_weight for each in weights], list(map(self._penalty, weights))
+        for batch in self._batches(utterances):
+            keys, costs = zip(*batch, strict=True)
+            lattice = self._search(costs, middle(weights), keeps_others=len(weights) > 1)
+            for key, paths in zip(keys, lattice.best_paths(lm_weights, penalties), strict=True):
+                yield key, [list(filter(None, self._words_of(path))) for path in paths]
 
     def timed(self, log_posteriors: Array, weights: Weights) -> list[Span]:
         """The words that `decode` gives, each from its first unit to its last."""
-        ((_, (path,)),) = self._best_paths([(None, log_posteriors)], [weights])
+        return next(self.recognise([log_posteriors], weights, times=True)).spans
+
+    def recognise(
+        self, utterances: Iterable[Array], weights: Weights, *, times: bool = False, nbest: int = 0
+    ) -> Iterator[Recognised]:
+        """The words that `decode` gives. With `times` come their confidences."""
+        for batch in self._batches(enumerate(utterances)):
+            costs = [each for _, each in batch]
+            lattice = self._search(costs, weights, keeps_others=times or nbest > 1)
+            links, link_costs = lattice.links, self._weighed(lattice, weights)
+            paths = lattice.best_paths([weights.lm_weight], [self._penalty(weights)])
+            if times:
+                posteriors = lattice.posteriors(link_costs * self._posterior_scale(weights))
+            others = self._readings(lattice, weights, nbest)
+            for number, (path,) in enumerate(paths):
+                found = Recognised(list(filter(None, self._words_of(path))), [], [], [])
+                if times:
+                    own = links["utterance"] == number
+                    named = named_words(links[own], posteriors[own], self._texts, self._first_piece)
+                    found = Recognised(found.words, *self._judged(path, named, costs[number]), [])
+                if nbest:
+                    readings = chain([Alternative(found.words, 0.0)], others[number])
+                    wider = self._wider_readings(costs[number], weights, nbest)
+                    best = different(chain(readings, wider), nbest)
+                    found.nbest.extend(sorted(best, key=lambda each: each.cost))
+                yield found
+
+    def _judged(self, path: Array, named: Iterable[Named], costs: Array) -> tuple[list[Span], list[float]]:
         words, frames = self._words_of(path), path[path["input"] > 0]
         spoken = ~self._pauses()[(frames["input"] - 1) % self._columns]
         # A path that stops short of a sentence's end can have named a word that it has not begun.
         starts = [*np.flatnonzero(self._begin_words(frames)).tolist(), *[len(frames)] * (len(words) + 1)]
-        return [
+        spans = [
             Span(word, first, first + int(np.flatnonzero(spoken[first:following]).max(initial=-1)) + 1)
             for word, (first, following) in zip(words, pairwise(starts), strict=False)
-            if word
+        ]
+        posteriors = word_posteriors(words, path["frame"][path["is_word"]].tolist(), named)
+        misfits = frames["acoustic"] - costs[: len(frames), 1:].min(1)
+        confidences = [
+            confidence(posterior, misfits[span.first : span.end])
+            for span, posterior in zip(spans, posteriors, strict=True)
+        ]
+        return list(compress(spans, words)), list(compress(confidences, words))
+
+    def _readings(self, lattice: Lattice, weights: Weights, count: int) -> list[Iterable[Alternative]]:
+        """Of each utterance."""
+        if count < 2:
+            return [()] * lattice.utterances
+        links, detours = lattice.links, lattice.detours(self._weighed(lattice, weights))
+        masks = ((links["utterance"] == number) & (detours < np.inf) for number in range(lattice.utterances))
+        return [
+            cheapest_readings(number, links[own], detours[own], self._additions, count)
+            for number, own in enumerate(masks)
+        ]
+
+    def _wider_readings(self, costs: Array, weights: Weights, count: int) -> Iterator[Alternative]:
+        lattice = self._search([costs], weights, keeps_others=True, widening=_WIDER)
+        yield from self._readings(lattice, weights, count)[0]
+
+    @cached_property
+    def _additions(self) -> list[str]:
+        """What each output label adds to a sentence."""
+        return [
+            "",
+            *(" " * (label <= self._last_word) + text for label, text in enumerate(self._texts) if label),
         ]
 
     def _words_of(self, path: Array) -> list[str]:
         """A word is empty if the search has spelt nothing but its end."""
         words: list[str] = []
         for label in path["output"][path["output"] > 0].tolist():
-            words.append(self._texts[label] if label <= self._last_word else words.pop() + self._texts[label])
+            if label <= self._last_word:
+                words.append(self._texts[label])
+            elif self._texts[label]:
+                words[-1] += self._texts[label]
         return words
 
     def _pauses(self) -> Array:
@@ -144,28 +225,33 @@ class Searcher:
         """In the network's nats."""
         return weights.word_insertion_penalty
 
-    def _best_paths(
-        self, utterances: Iterable[tuple[Key, Array]], weights: Sequence[Weights]
-    ) -> Iterator[tuple[Key, list[Array]]]:
-        searched = middle(weights)
+    def _weighed(self, lattice: Lattice, weights: Weights) -> Array:
+        return weighed(lattice.links, np.float64(weights.lm_weight), np.float64(self._penalty(weights)))
+
+    def _posterior_scale(self, weights: Weights) -> float:
+        return POSTERIOR_SCALE / max(weights.lm_weight, 1.0)
+
+    def _search(
+        self, costs: Sequence[Array], weights: Weights, *, keeps_others: bool, widening: float = 1
+    ) -> Lattice:
         # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
-        beam = self._beam / min(searched.lm_weight, 1.0)
-        needs_others = len(weights) > 1 or self._rescorer
-        limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if needs_others else 0)
-        lm_weights, penalties = [each.lm_weight for each in weights], list(map(self._penalty, weights))
-        for batch in self._batches(utterances):
-            keys, costs = zip(*batch, strict=True)
-            search = BeamSearch(
-                self._graph, self._last_word, costs, searched.lm_weight, self._penalty(searched), limits
+        beam = widening * self._beam / min(weights.lm_weight, 1.0)
+        limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if keeps_others or self._rescorer else 0)
+        search = BeamSearch(
+            self._graph, self._last_word, costs, weights.lm_weight, self._penalty(weights), limits
+        )
+        try:
+            lattice = search.run()
+        except IndexError as error:
+            raise self._damaged() from error
+        self._paths = search.tokens_per_frame()
+        if self._rescorer:
+            lattice = self._rescorer.rescored(lattice, limits.lattice_beam)
+            # Their bonus went with the graph's costs.
+            lattice.links["graph"][np.isin(lattice.links["output"], self._favoured.labels)] -= (
+                self._favoured.bonus
             )
-            try:
-                lattice = search.run()
-            except IndexError as error:
-                raise self._damaged() from error
-            self._paths = search.tokens_per_frame()
-            if self._rescorer:
-                lattice = self._rescorer.rescored(lattice, limits.lattice_beam)
-            yield from zip(keys, lattice.best_paths(lm_weights, penalties), strict=True)
+        return lattice
 
     def _batches(self, utterances: Iterable[tuple[Key, Array]]) -> Iterator[list[tuple[Key, Array]]]:
         """With the cost of each input label in each frame."""

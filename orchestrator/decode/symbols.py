@@ -19,6 +19,7 @@ TOKENS_FILE = "tokens.txt"
 ESTIMATED_LM_FILE = "lm.arpa"
 PIECES_FILE = "pieces.txt"
 RESCORING_FILE = "rescoring.safetensors"
+FAVOURED_FILE = "favoured.json"
 SPELLINGS_FILE = "spellings.json"
 
 EPSILON = 0

@@ -12,7 +12,8 @@ from orchestrator.corpus.audio import Audio
 from orchestrator.features.cmvn import Cmvn, Moments, subtract_sliding_mean
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import encode_features
-from orchestrator.inference.speech import Phrase, find_speech
+from orchestrator.inference.speech import Phrase, Stretch, find_speech
+from orchestrator.inference.workers import Workers
 from orchestrator.kaldi.matrix import decode_matrix
 
 BLOCK_SECONDS = 10.0
@@ -44,33 +45,42 @@ class _Heard(NamedTuple):
     parts: list[_Part]
 
 
+Sound = tuple[str, Stretch] | None
+"""A stretch of the recording that has this name. None follows a recording's last."""
+
+
 class SpeechFeatures:
     def __init__(
-        self, config: FeatureConfig, cmvn: Cmvn, norm_vars: bool, same_speaker: Iterable[Recording] = ()
+        self, config: FeatureConfig, cmvn: Cmvn, norm_vars: bool, same_speaker: Sequence[Recording] = ()
     ) -> None:
         """A speaker is all the speech of `same_speaker`, or else what is near a phrase and sounds like it."""
         self._config, self._cmvn, self._norm_vars = config, cmvn, norm_vars
+        self._same_speaker = same_speaker if cmvn == "speaker" else ()
         self._speaker: list[Moments] = []
-        for recording in same_speaker if cmvn == "speaker" else ():
-            for heard in self._hear(recording):
-                self._speaker = [_pooled([*self._speaker, *(part.moments for part in heard.parts)])]
 
     def pieces(self, recording: Recording) -> Iterator[Piece]:
-        reach = _NEAR_SECONDS / self._config.frame_shift_seconds if self._cmvn == "speaker" else 0
-        for (piece, parts), near in _with_neighbours(self._hear(recording), reach):
-            if self._cmvn == "sliding":
-                subtract_sliding_mean(piece.features)
-            for part in parts if self._cmvn in ("speaker", "utterance") else ():
-                moments = _pooled(self._speaker or _like(part, near))
-                piece.features[part.rows] -= moments.means.astype(np.float32)
-                if self._norm_vars:
-                    piece.features[part.rows] *= np.maximum(moments.variances, _SMALLEST_VARIANCE) ** -0.5
-            yield piece
+        return filter(None, self.pieces_of_all([recording], Workers(0, [])))
 
-    def _hear(self, recording: Recording) -> Iterator[_Heard]:
+    def pieces_of_all(self, recordings: Sequence[Recording], workers: Workers) -> Iterator[Piece | None]:
+        """None follows each recording's last. The `workers` must be able to `hear`."""
+        if not self._speaker:
+            for each in filter(None, workers.map(self.hear, _sounds(self._same_speaker), _seconds)):
+                self._speaker = [_pooled([*self._speaker, *(part.moments for part in each.parts)])]
+        heard = workers.map(self.hear, _sounds(recordings), _seconds)
+        for _ in recordings:
+            yield from self._normalised(iter(heard.__next__, None))
+            yield None
+
+    def hear(self, sounds: list[Sound]) -> list[_Heard | None]:
+        """Leaves out what is too short for a frame."""
         config, computer = self._config, self._config.computer()
-        for start, audio, phrases in find_speech(recording.blocks()):
-            seed = f"{recording.name} {start}" if start else recording.name
+        heard: list[_Heard | None] = []
+        for sound in sounds:
+            if not sound:
+                heard.append(None)
+                continue
+            name, (start, audio, phrases) = sound
+            seed = f"{name} {start}" if start else name
             if not len(features := computer.compute(audio.resampled(config.sample_rate), seed)):
                 continue
             # Rounded as an experiment stores them, so that both give the same words.
@@ -81,7 +91,30 @@ class SpeechFeatures:
                 for phrase, rows in zip(phrases, map(slice, firsts, [*firsts[1:], None]), strict=True)
                 if len(features[rows])
             ]
-            yield _Heard(Piece(start, features), parts)
+            heard.append(_Heard(Piece(start, features), parts))
+        return heard
+
+    def _normalised(self, heard: Iterable[_Heard]) -> Iterator[Piece]:
+        reach = _NEAR_SECONDS / self._config.frame_shift_seconds if self._cmvn == "speaker" else 0
+        for (piece, parts), near in _with_neighbours(heard, reach):
+            if self._cmvn == "sliding":
+                subtract_sliding_mean(piece.features)
+            for part in parts if self._cmvn in ("speaker", "utterance") else ():
+                moments = _pooled(self._speaker or _like(part, near))
+                piece.features[part.rows] -= moments.means.astype(np.float32)
+                if self._norm_vars:
+                    piece.features[part.rows] *= np.maximum(moments.variances, _SMALLEST_VARIANCE) ** -0.5
+            yield piece
+
+
+def _sounds(recordings: Iterable[Recording]) -> Iterator[Sound]:
+    for recording in recordings:
+        yield from ((recording.name, stretch) for stretch in find_speech(recording.blocks()))
+        yield None
+
+
+def _seconds(sound: Sound) -> float:
+    return len(sound[1].audio.samples) / sound[1].audio.rate if sound else 0
 
 
 def _with_neighbours(pieces: Iterable[_Heard], reach: float) -> Iterator[tuple[_Heard, list[_Part]]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from orchestrator.corpus.text import join_unspaced
+from orchestrator.decode.nbest import Alternative
 
 
 class TimedWord(NamedTuple):
@@ -14,12 +15,6 @@ class TimedWord(NamedTuple):
     start: float
     end: float
     confidence: float
-
-
-class Alternative(NamedTuple):
-    words: list[str]
-    cost: float
-    """How far it trails the best, in nats."""
 
 
 class Segment(NamedTuple):

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from orchestrator.decode.nbest import Alternative
 from orchestrator.errors import KorchError
 from orchestrator.inference.subtitles import Cue, cues
-from orchestrator.inference.transcript import Alternative, TimedWord, Transcript
+from orchestrator.inference.transcript import TimedWord, Transcript
 
 # SubRip has no escapes. An invisible word joiner at these places keeps players from finding a tag, an entity,
 # one of ASS's codes or a line of times.

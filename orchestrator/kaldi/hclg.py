@@ -4,6 +4,7 @@ import mmap
 import os
 import struct
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,13 +46,14 @@ class Graph:
             states["epsilons"][:, side] = np.diff(before, prepend=0)
         return Graph(start, states, table, is_sorted=False)
 
-    def encode(self) -> list[bytes | memoryview]:
+    def encode(self, more_arcs: Sequence[NDArray[np.void]] = ()) -> list[bytes | memoryview]:
         """As an OpenFst ConstFst."""
+        arcs = [self.arcs, *more_arcs]
         properties = _IS_EXPANDED | _IS_SORTED_BY_INPUT * self.is_sorted
         header = FST_HEADER.pack(
-            _UNALIGNED_VERSION, 0, properties, self.start, len(self.states), len(self.arcs)
+            _UNALIGNED_VERSION, 0, properties, self.start, len(self.states), sum(map(len, arcs))
         )
-        return [_CONST + header, self.states.view(np.uint8).data, self.arcs.view(np.uint8).data]
+        return [_CONST + header, *(each.view(np.uint8).data for each in (self.states, *arcs))]
 
     def sorted(self) -> tuple["Graph", NDArray[np.intp] | None]:
         """Itself, or else a sorted copy and the place that each of its arcs had."""

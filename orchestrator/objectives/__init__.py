@@ -140,6 +140,10 @@ class Objective(Part):
         """From the network's outputs to the units. None is the one with a blank."""
         return None
 
+    def trained_topology(self, description: Description) -> "Topology | None":
+        """The same, of a finished model."""
+        return None
+
     def complete(self, kept: Experiment, experiment: Experiment, options: Options) -> None:
         """Gives training that was set aside half-way, and now has a final model, what its steps would add."""
 

@@ -1,16 +1,20 @@
 """One small model that does recognise digits. It is trained from characters, with no lexicon and no LM."""
 
 import json
+import multiprocessing
 import os
+import re
 import shutil
+import sys
 import tracemalloc
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 
 import numpy as np
 import onnxruntime
 import pytest
 import soundfile
 import soxr
+import srt
 import torch
 from safetensors.numpy import load_file
 
@@ -19,8 +23,10 @@ from orchestrator.corpus.table import read_table
 from orchestrator.decode.posteriors import read_shard
 from orchestrator.errors import KorchError
 from orchestrator.features.store import FeatureSet
-from orchestrator.inference import Transcriber, export_model
+from orchestrator.inference import Transcriber, export_model, recogniser
+from orchestrator.runtime.device import Device
 from orchestrator.scoring.alignment import score
+from orchestrator.slots.protocol import DeviceUnusableError
 from tests.workflow.project import Project
 
 OPTIONS = {
@@ -131,14 +137,14 @@ def test_a_long_recording_keeps_its_words_and_their_times_in_flat_memory(
         read_table(trained.directory / "data/test/text", str.split)[p.stem] for p in clips(trained, "linda")
     ]
     peaks = {}
-    for repeats in (4, 20):
+    for repeats in (8, 20):
         soundfile.write(tmp_path / f"{repeats}.wav", np.concatenate(parts * repeats), 16000)
         tracemalloc.start()
-        transcribe.main([str(trained.exp), str(tmp_path / f"{repeats}.wav"), "--ctm"])
+        transcribe.main([str(trained.exp), str(tmp_path / f"{repeats}.wav"), "--ctm", "--cores", "1"])
         peaks[repeats] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         lines = [line.split() for line in capfd.readouterr().out.splitlines()]
-    assert peaks[20] < 1.3 * peaks[4]
+    assert peaks[20] < 1.2 * peaks[8]
     ends = np.cumsum([len(part) / 16000 for part in parts * 20])
     heard = {clip: [] for clip in range(len(ends))}
     for key, channel, start, duration, word in lines:
@@ -164,6 +170,100 @@ def test_clips_that_are_joined_with_pauses_are_heard_as_well_as_alone(trained, t
         heard[paths[sound // 2].stem].append(word)
     alone = {each.id: each.words for each in transcriber.files(paths)}
     assert score(texts, heard).wer < score(texts, alone).wer + 5
+
+
+def printed(capfd, trained, *arguments):
+    assert transcribe.main([str(trained.exp), *map(str, arguments)]) == 0
+    output = capfd.readouterr()
+    assert output.err == ""
+    return output.out
+
+
+@pytest.fixture(scope="module")
+def talks(trained, tmp_path_factory):
+    """A recording of over a minute, a clip, and one with no sound."""
+    folder = tmp_path_factory.mktemp("talks")
+    parts = [soundfile.read(path, dtype="int16")[0] for path in clips(trained, "linda")]
+    soundfile.write(folder / "a talk.WAV", np.concatenate(parts * 4), 16000)
+    (folder / "more").mkdir()
+    soundfile.write(folder / "more/clip.flac", parts[1], 16000)
+    soundfile.write(folder / "quiet.wav", np.zeros(16000), 16000)
+    for name in ("._a talk.wav", "notes.txt"):
+        (folder / name).write_text("no audio")
+    return folder
+
+
+def test_the_output_is_the_same_for_any_number_of_cores(trained, talks, capfd):
+    flags = "--format", "json", "--nbest", 3, "--same-speaker"
+    alone, shared = (printed(capfd, trained, talks, *flags, "--cores", cores) for cores in (1, 3))
+    talk, clip, quiet = json.loads(alone)
+    assert alone == shared and [talk["id"], clip["id"], quiet["id"]] == ["a_talk", "clip", "quiet"]
+    assert len(talk["segments"]) > 2 and len({each["text"] for each in talk["nbest"]}) == 3
+    assert talk["text"] == talk["nbest"][0]["text"] == " ".join(each["word"] for each in talk["words"])
+    assert 0.7 < np.median([each["confidence"] for each in talk["words"]]) <= 1
+    expected = (trained.exp / "decode_test/hyp.txt").read_text()
+    assert printed(capfd, trained, trained.directory / "data/test", "--cores", 3) == expected
+
+
+def test_each_recording_gets_its_subtitles_and_none_are_overwritten(trained, talks, tmp_path, capfd):
+    assert printed(capfd, trained, talks, "--format", "srt", "-o", tmp_path) == ""
+    names = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.srt"))
+    assert names == ["a talk.srt", "more/clip.srt", "quiet.srt"]
+    clip = talks / "more/clip.flac"
+    ctm = [line.split() for line in printed(capfd, trained, clip, "--format", "ctm").splitlines()]
+    assert [line.split() for line in printed(capfd, trained, clip, "--ctm").splitlines()] == [
+        row[:5] for row in ctm
+    ]
+    cues = list(srt.parse((tmp_path / "more/clip.srt").read_text()))
+    assert " ".join(cue.content for cue in cues).split() == [word for *_, word, _ in ctm] != []
+    with pytest.raises(KorchError, match=r"a talk\.srt already exists"):
+        printed(capfd, trained, talks, "--format", "srt", "-o", tmp_path)
+    with pytest.raises(KorchError, match="3 recordings needs its own subtitles"):
+        printed(capfd, trained, talks, "--format", "vtt")
+    (tmp_path / "more/clip.srt").write_text("")
+    printed(capfd, trained, clip, "--format", "srt", "-o", tmp_path / "more", "--overwrite")
+    assert list(srt.parse((tmp_path / "more/clip.srt").read_text())) == cues
+
+
+def test_a_terminal_gets_a_progress_bar(trained, talks, capfd, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    transcribe.main([str(trained.exp), str(talks / "more"), str(talks / "quiet.wav")])
+    output = capfd.readouterr()
+    shares = [int(each) for each in re.findall(r"(\d+)%", output.err)]
+    assert shares == sorted(shares) and 0 < shares[0] < shares[-1] == 100 and output.out.endswith("\nquiet\n")
+
+
+def test_workers_finish_the_files_before_a_bad_one_and_then_end(trained, talks):
+    found = Transcriber(trained.exp, cores=2).files([talks, talks / "notes.txt"])
+    assert [next(found).id for _ in range(3)] == ["a_talk", "clip", "quiet"]
+    with pytest.raises(KorchError, match=r"notes\.txt: cannot decode"):
+        next(found)
+    assert not multiprocessing.active_children()
+
+
+def test_a_gpu_gets_a_process_of_its_own_and_is_done_without_if_it_fails(
+    trained, transcriber, talks, monkeypatch, capfd, tmp_path
+):
+    """A CPU stands in for it."""
+
+    def device(kind):
+        if os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-bad":
+            raise DeviceUnusableError("its driver is too old.")
+        (tmp_path / kind).write_text(str(os.getpid()))
+        return Device("cpu")
+
+    monkeypatch.setattr(recogniser, "Device", device)
+    expected = list(transcriber.files(talks))
+    for card in ("GPU-good", "GPU-bad"):
+        monkeypatch.setattr(
+            recogniser, "held_gpu", lambda _, card=card: nullcontext({"CUDA_VISIBLE_DEVICES": card})
+        )
+        assert list(Transcriber(trained.exp, cores=2, use_gpu="optional").files(talks)) == expected
+    assert int((tmp_path / "cuda").read_text()) != os.getpid()
+    assert capfd.readouterr().err.count("going on without a GPU") == 1
+    with pytest.raises(KorchError, match="driver is too old"):
+        list(Transcriber(trained.exp, use_gpu="yes").files(talks))
 
 
 def test_the_callers_torch_is_left_as_it_was(trained):

@@ -9,10 +9,11 @@ import webvtt
 from hypothesis import given
 from hypothesis import strategies as st
 
+from orchestrator.decode.nbest import Alternative
 from orchestrator.errors import KorchError
 from orchestrator.inference import Transcript, format_transcript
 from orchestrator.inference.subtitles import cues
-from orchestrator.inference.transcript import Alternative, Segment
+from orchestrator.inference.transcript import Segment
 
 MARKUP = ["<unk>", "<i>", "</i>", "R&D", "&amp;", "-->", r"{\an8}", r"a\Nb", "42", "NOTE", "WEBVTT", '"']
 

@@ -116,6 +116,13 @@ class Lfmmi(Objective):
             Tree.estimate(lexicon, text, ChainOptions.of(options), inherited_biphones(options))
         )
 
+    def trained_topology(self, description: Description) -> "Topology":
+        from orchestrator.objectives.lfmmi.topology import topology_of
+        from orchestrator.objectives.lfmmi.tree import Tree
+
+        biphones = [(before, phone) for before, phone in description["biphones"]]
+        return topology_of(Tree([SILENCE_NAME, *description["units"]], biphones))
+
     def estimate_egs(self, run: "Run") -> EgsEstimate:
         """The measured steps train on the words of one transcript of the usual length."""
         from orchestrator.objectives.lfmmi.graphs import GraphMaker
