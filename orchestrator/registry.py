@@ -90,6 +90,7 @@ NETWORKS: "Registry[NetworkSpec]" = Registry(
         "deepspeech": "networks:DeepSpeechSpec",
         "pnorm": "objectives.nnet2:PnormSpec",
         "nnet3": "objectives.nnet3:Nnet3Spec",
+        "hf:NAME": "networks.pretrained:PretrainedSpec",
         USER_MODULE: "networks.user:UserSpec",
     },
 )
@@ -108,6 +109,14 @@ UNITS: "Registry[Units]" = Registry(
     {"characters": "units.alphabet:Characters", "phones": "units.lexicon:Phones", "bpe": "units.bpe:Bpe"},
 )
 FRONT_ENDS: "Registry[FrontEnd]" = Registry(
-    "feature_type", {"fbank": "features.config:Fbank", "mfcc": "features.config:Mfcc"}
+    "feature_type",
+    {
+        "fbank": "features.config:Fbank",
+        "mfcc": "features.config:Mfcc",
+        "whisper": "features.encoder_inputs:Whisper",
+        "whisper128": "features.encoder_inputs:Whisper128",
+        "wav2vec2": "features.encoder_inputs:Wav2Vec2",
+        "wav2vec2_raw": "features.encoder_inputs:RawWav2Vec2",
+    },
 )
 REGISTRIES: "tuple[Registry[Part], ...]" = OBJECTIVES, NETWORKS, OPTIMIZERS, UNITS, FRONT_ENDS

@@ -1,4 +1,4 @@
-"""Fbank and MFCC of one signal, as Kaldi computes them.
+"""Fbank and MFCC of one signal, as Kaldi computes them; and the input of pretrained encoders.
 
 kaldi-native-fbank gives the window and the mel filters. Its own extractors take a frame at a time, which is
 slower than Kaldi, so the arithmetic is done here on blocks of frames.
@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from orchestrator.features.config import FeatureConfig
+from orchestrator.features.encoder_inputs import FRAME_SAMPLES
 
 Floats = NDArray[np.float32]
 
@@ -25,6 +26,8 @@ _MEL_FIELDS = {"high-freq": "high_freq", "low-freq": "low_freq", "num-mel-bins":
 _SMALLEST_ENERGY = float(np.finfo(np.float32).eps)
 # A block's arrays fit in a core's cache.
 _BLOCK_SAMPLES = 1 << 16
+_FULL_SCALE = 32768
+_WHISPER_WINDOW = 400
 
 
 class FeatureComputer:
@@ -100,6 +103,38 @@ class FeatureComputer:
         own += frames
         own *= self._window
         return padded
+
+
+class WhisperComputer:
+    """The first frames of what Whisper's extractor gives for the signal with silence after it."""
+
+    def __init__(self, bins: int) -> None:
+        framing, mel = kaldi_native_fbank.FrameExtractionOptions(), kaldi_native_fbank.MelBanksOptions()
+        framing.round_to_power_of_two = False
+        mel.num_bins, mel.low_freq, mel.is_librosa = bins, 0, True
+        self._filters = np.array(kaldi_native_fbank.MelBanks(mel, framing).get_matrix(), np.float32).T
+        self._window = (np.hanning(_WHISPER_WINDOW + 1)[:-1] / _FULL_SCALE).astype(np.float32)
+
+    def compute(self, samples: Floats, _dither_seed: str) -> Floats:
+        padded = np.pad(np.pad(samples, (0, _WHISPER_WINDOW)), (_WHISPER_WINDOW // 2, 0), "reflect")
+        frames = sliding_window_view(padded, _WHISPER_WINDOW)[::FRAME_SAMPLES]
+        blocks = np.array_split(frames, frames.size // _BLOCK_SAMPLES + 1)
+        energies = [np.abs(np.fft.rfft(block * self._window)) ** 2 @ self._filters for block in blocks]
+        logs = np.log10(np.maximum(np.concatenate(energies), 1e-10))
+        # The floor is 80 dB below the peak.
+        features: Floats = np.maximum(logs[: len(samples) // FRAME_SAMPLES], logs.max() - 8) / 4 + 1
+        return features
+
+
+class SampleComputer:
+    def __init__(self, normalises: bool) -> None:
+        self._normalises = normalises
+
+    def compute(self, samples: Floats, _dither_seed: str) -> Floats:
+        scaled = samples / np.float32(_FULL_SCALE)
+        if self._normalises and len(scaled):
+            scaled = (scaled - scaled.mean()) / np.sqrt(scaled.var() + 1e-7)
+        return scaled[: len(scaled) - len(scaled) % FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
 
 
 def _liftered_cosines(config: FeatureConfig) -> Floats:

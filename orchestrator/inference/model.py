@@ -22,6 +22,7 @@ from orchestrator.inference.onnx_file import write_onnx
 from orchestrator.inference.sherpa import SHERPA_FOLDER, write_for_sherpa
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.recipe.init_model import EXPORTED_NETWORK
+from orchestrator.registry import NETWORKS
 
 FORMAT_VERSION = 1
 
@@ -68,7 +69,11 @@ class Model:
 
     def write(self, directory: Path) -> None:
         stored = read_model(self.network)
-        write_model(directory / EXPORTED_NETWORK, weights_of(stored), stored.fields, durable=True)
+        network = stored.fields["network"]
+        network, weights = NETWORKS[network["model"]].standalone(network, weights_of(stored))
+        write_model(
+            directory / EXPORTED_NETWORK, weights, {**stored.fields, "network": network}, durable=True
+        )
         shutil.copytree(self.graph, directory / _GRAPH, ignore=shutil.ignore_patterns(".*"))
         fields = {
             "search": asdict(self.search),

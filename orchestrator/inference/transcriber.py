@@ -34,6 +34,7 @@ from orchestrator.inference.recogniser import Batch, Recogniser
 from orchestrator.inference.recordings import BLOCK_SECONDS, Piece, Recording, SpeechFeatures
 from orchestrator.inference.transcript import Segment, Transcript
 from orchestrator.inference.workers import JOB_SECONDS, UseGpu
+from orchestrator.registry import NETWORKS
 from orchestrator.runtime.worker_state import cpu_worker
 
 _SHARD_UTTERANCES = 20
@@ -114,6 +115,8 @@ class Transcriber:
         """A Kaldi data directory, in the order of its ids, exactly as the experiment would decode it."""
         recogniser = self._recogniser(times, nbest)
         utterances = read_data_dir(Path(path), needs_text=False)
+        if utterances[0].features:
+            NETWORKS[self._description["model"]].check_ready_made(str(path))
         if not utterances[0].features:
             self._require_config()
         elif not self._has_named_features and (

@@ -2,7 +2,7 @@
 
 import difflib
 import pkgutil
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import KorchError
@@ -24,6 +24,26 @@ class NetworkSpec(Part):
     def network_class(self) -> "type[Network]":
         found: type[Network] = pkgutil.resolve_name(self.module)
         return found
+
+    def check_ready_made(self, data: str) -> None:
+        """Raises if the features of `data` may not come from its `feats.scp`."""
+
+    def settled(self, options: Options, inherited: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that depend on the name after the colon. It raises here if that cannot be had.
+
+        `inherited` is what the description takes from that of `init_model`.
+        """
+        return {}
+
+    def fitted(self, options: Options, chosen: Collection[str], hours: float) -> dict[str, Any]:
+        """Defaults for so much training speech, in place of the objective's."""
+        return {}
+
+    def standalone(
+        self, description: Mapping[str, Any], weights: Mapping[str, "Array"]
+    ) -> tuple[dict[str, Any], dict[str, "Array"]]:
+        """The model for an export, with any weights that its checkpoints leave out."""
+        return dict(description), dict(weights)
 
     def after_merge(self, tensors: Mapping[str, "Array"]) -> None:
         """Mends a mean of models in place, if the weights have a constraint. The loop has no torch."""

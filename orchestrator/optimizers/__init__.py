@@ -1,13 +1,14 @@
 """The optimisers inside a job, and their options. The modules beside this one need torch."""
 
 import pkgutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from orchestrator.options import Options, Part, Section, option
 from orchestrator.registry import OPTIMIZERS
 
 if TYPE_CHECKING:
     from orchestrator.networks.base import Network
+    from orchestrator.networks.pretrained.network import Pretrained
     from orchestrator.optimizers.base import JobOptimizer
 
 
@@ -17,7 +18,12 @@ class OptimizerSpec(Part):
 
 
 def build_optimizer(network: "Network", options: Options) -> "JobOptimizer":
-    built: JobOptimizer = pkgutil.resolve_name(OPTIMIZERS[options.optimizer].build)(network, options)
+    build = pkgutil.resolve_name(OPTIMIZERS[options.optimizer].build)
+    if "frozen_layers" in network.description:
+        from orchestrator.optimizers.fine_tuning import FineTuning
+
+        return FineTuning(cast("Pretrained", network), options, build)
+    built: JobOptimizer = build(network, options)
     return built
 
 

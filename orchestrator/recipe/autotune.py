@@ -16,7 +16,7 @@ from orchestrator.options import Options, show
 from orchestrator.options.section import defaults_of_parts
 from orchestrator.recipe.kept import Defaults
 from orchestrator.recipe.resolve import ResolvedOptions
-from orchestrator.registry import FRONT_ENDS, OBJECTIVES
+from orchestrator.registry import FRONT_ENDS, NETWORKS, OBJECTIVES
 
 RATES = frozenset({"initial_effective_lrate", "final_effective_lrate"})
 
@@ -60,6 +60,7 @@ def fit_options(options: ResolvedOptions, train: Sequence[Utterance], config: Fe
         fitted |= FRONT_ENDS[config.kind].suggests
     fixed = {*defaults_of_parts(options.choices()), *options.unused()}
     fitted = {name: value for name, value in fitted.items() if name not in fixed}
+    fitted |= NETWORKS[options.model].fitted(options, options.chosen, hours)
     fresh = {name: value for name, value in fitted.items() if name not in options.chosen}
     defaults = replace(defaults, options=defaults.options | fitted, fitted_to=len(train))
     return Fit(options.model_copy(update=fresh), defaults, tuple(fresh), hours)

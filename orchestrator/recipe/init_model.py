@@ -99,6 +99,13 @@ class InitModel:
             return self.description
         return self.description | {"biphones": kept.old().biphones(self.description["units"])}
 
+    def inherited(self) -> dict[str, Any]:
+        """What a new model's description takes from it. An export stands in for its encoder's source."""
+        if not (encoder := self.description.get("encoder")):
+            return {}
+        own = {"place": str(network_file(self.path).absolute())} if "holds_frozen" in self.description else {}
+        return {"encoder": encoder | own}
+
     def handed_down(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The options that the model settles, unless they are `chosen`."""
         objective, model = (str(chosen.get(name, self.description[name])) for name in ("objective", "model"))

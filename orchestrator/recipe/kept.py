@@ -25,9 +25,10 @@ def kept_names() -> list[str]:
     return [name for name in option_fields() if name not in {"exp", *files, *names_in("running")}]
 
 
-def todays_defaults(options: Options) -> Defaults:
+def todays_defaults(options: Options, settled: Values) -> Defaults:
     names = [name for name in kept_names() if name not in options.unused()]
-    return Defaults({name: value for name, value in options.default_values().items() if name in names})
+    values = {**options.default_values(), **settled}
+    return Defaults({name: value for name, value in values.items() if name in names})
 
 
 def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:

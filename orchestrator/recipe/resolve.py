@@ -28,7 +28,7 @@ from orchestrator.recipe.config_file import read_config
 from orchestrator.recipe.init_model import InitModel, carried_lm, read_init_model, words_of_model
 from orchestrator.recipe.kept import Defaults, borrowing, recall, todays_defaults
 from orchestrator.recipe.template import find
-from orchestrator.registry import FRONT_ENDS, OBJECTIVES, REGISTRIES, UNITS
+from orchestrator.registry import FRONT_ENDS, NETWORKS, OBJECTIVES, REGISTRIES, UNITS
 from orchestrator.units import WORD_END, Spelling, TrainingText, choose_units, implied_units
 
 DEFAULT_RECIPE = "digits"
@@ -113,12 +113,15 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
     own = _for_chosen_parts(own, given)
     inherited = _for_chosen_parts(kept.options, {**own, **given}) if kept else {}
     options = check_options({**inherited, **own, **given}, files)
-    defaults = kept or todays_defaults(options)
-    if options.egs_dir and not kept:
-        defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
-        options = check_options({**defaults.options, **own, **given}, files)
     if start:
         start.check_options(options)
+    settled = NETWORKS[options.model].settled(options, start.inherited() if start else {})
+    if settled and not kept:
+        options = check_options({**settled, **own, **given}, files)
+    defaults = kept or todays_defaults(options, settled)
+    if options.egs_dir and not kept:
+        defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
+        options = check_options({**defaults.options, **settled, **own, **given}, files)
     if "feature_type" not in options.unused() and not {**own, **given}.get("feature_type"):
         kind = _unchosen_feature_type(options.feature_type, options.feature_config)
         options = options.model_copy(update={"feature_type": kind})
@@ -132,7 +135,7 @@ def _unchosen_feature_type(kept: Kind | None, config: Path | None) -> Kind:
     if not kept:
         return kind_of_config(config) if config else FRONT_ENDS.default
     with suppress(InputError):
-        if config and (own := kind_of_config(config)) != kept:
+        if config and FRONT_ENDS[kept].has_conf and (own := kind_of_config(config)) != kept:
             warn(f"the experiment keeps feature_type={kept}, though {config} is for feature_type={own}.")
     return kept
 

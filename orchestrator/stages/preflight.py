@@ -9,7 +9,7 @@ from orchestrator.experiment.paths import DEV, TRAIN
 from orchestrator.networks.user.source import check_defined, is_user_module, source_digest
 from orchestrator.recipe.autotune import Fit, fit_options
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions, feature_config_for, read_inputs
-from orchestrator.registry import OBJECTIVES
+from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.train.schedule import check_ramp_fits
 from orchestrator.units.guesses import Words, match_words
 from orchestrator.units.lm_words import read_lm_text
@@ -35,6 +35,9 @@ class Preflight:
         self.inputs = read_inputs(options, self.problems)
         if on_listed:
             on_listed(self.inputs)
+        for name, own in self.inputs.sets.items():
+            if own and own[0].features:
+                NETWORKS[options.model].check_ready_made(f"the {name} set")
         train = self.inputs.sets[TRAIN]
         self.feature_config = feature_config_for(options, train, opens_audio=opens_audio)
         self.words = self._match_words(options)

@@ -82,6 +82,11 @@ def _without(axes: list[int], tensor: Array) -> list[int]:
     return [size for axis, size in enumerate(tensor.shape) if axis not in axes]
 
 
+def _from_options(options: Options) -> dict[str, Any]:
+    inherited = InitModel.read(options.init_model).inherited() if options.init_model else {}
+    return network_options(options) | inherited
+
+
 class Criterion:
     """As it stands, it is for a `PlainNetwork` on whole utterances, and lacks only the loss."""
 
@@ -116,7 +121,7 @@ class Criterion:
 
     def first_model(self, worker: WorkerState, task: InitTask, context: JobContext) -> Model:
         """It is made on the CPU, so that it is the same for every device."""
-        description = network_options(task.options)
+        description = _from_options(task.options)
         features, units = worker.features(task.features, description), worker.egs(task.egs, TRAIN).units
         description |= {"feature_dim": features.dim, "units": units, **self.describe(task.egs)}
         network = build_network(description)
@@ -133,7 +138,7 @@ class Criterion:
     def made_up_network(self, task: MeasureTask) -> Network:
         shape = {"feature_dim": task.feature_dim, "units": [""] * task.units, **self.describe(task.egs)}
         torch.manual_seed(0)
-        return build_network(network_options(task.options) | shape)
+        return build_network(_from_options(task.options) | shape)
 
     def made_up_minibatch(
         self, task: MeasureTask, network: Network, device: Device, stretch: float

@@ -16,6 +16,7 @@ from orchestrator.networks import build_network
 from orchestrator.networks.base import Network
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.base import JobOptimizer
+from orchestrator.optimizers.fine_tuning import FineTuning
 from orchestrator.registry import NETWORKS, OBJECTIVES
 from orchestrator.runtime.compiling import compile_layers
 from orchestrator.runtime.device import DTYPES
@@ -55,6 +56,11 @@ def train(worker: WorkerState, task: TrainTask, context: JobContext) -> dict[str
         worker.keep("compiled", network, lambda: compile_layers(network))
     optimizer = worker.keep("optimizer", (network, options), lambda: build_optimizer(network, options))
     copy_state(model_state(network, optimizer), start)
+    if isinstance(optimizer, FineTuning):
+        # As of the middle of the iteration, so that even a single one trains the encoder.
+        optimizer.pace(
+            task.progress + task.jobs / 2 / (options.num_epochs * task.pieces_per_epoch), task.jobs
+        )
     optimizer.start_job(steps, task.learning_rate, DTYPES[task.precision])
     criterion = OBJECTIVES[options.objective].criterion
     criterion.prepare_job(network, optimizer, task)
