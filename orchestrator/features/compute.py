@@ -23,10 +23,10 @@ _FRAME_FIELDS = {
     "window-type": "window_type",
 }
 _MEL_FIELDS = {"high-freq": "high_freq", "low-freq": "low_freq", "num-mel-bins": "num_bins"}
-_SMALLEST_ENERGY = float(np.finfo(np.float32).eps)
+SMALLEST_ENERGY = float(np.finfo(np.float32).eps)
 # A block's arrays fit in a core's cache.
 _BLOCK_SAMPLES = 1 << 16
-_FULL_SCALE = 32768
+FULL_SCALE = 32768
 _WHISPER_WINDOW = 400
 
 
@@ -82,12 +82,12 @@ class FeatureComputer:
             spectrum *= spectrum
         features: Floats = spectrum @ self._filters
         if config.logarithmic:
-            features = np.log(np.maximum(features, _SMALLEST_ENERGY))
+            features = np.log(np.maximum(features, SMALLEST_ENERGY))
         if self._cosines is not None:
             features = features @ self._cosines
         if config["use-energy"]:
             source = frames if config["raw-energy"] else windowed
-            floor = max(_SMALLEST_ENERGY, float(config["energy-floor"]))
+            floor = max(SMALLEST_ENERGY, float(config["energy-floor"]))
             energy = np.log(np.maximum(np.vecdot(source, source), floor))
             features = np.column_stack([energy, features[:, 1:] if config.kind == "mfcc" else features])
         if config["htk-compat"] and (config["use-energy"] or config.kind == "mfcc"):
@@ -113,7 +113,7 @@ class WhisperComputer:
         framing.round_to_power_of_two = False
         mel.num_bins, mel.low_freq, mel.is_librosa = bins, 0, True
         self._filters = np.array(kaldi_native_fbank.MelBanks(mel, framing).get_matrix(), np.float32).T
-        self._window = (np.hanning(_WHISPER_WINDOW + 1)[:-1] / _FULL_SCALE).astype(np.float32)
+        self._window = (np.hanning(_WHISPER_WINDOW + 1)[:-1] / FULL_SCALE).astype(np.float32)
 
     def compute(self, samples: Floats, _dither_seed: str) -> Floats:
         padded = np.pad(np.pad(samples, (0, _WHISPER_WINDOW)), (_WHISPER_WINDOW // 2, 0), "reflect")
@@ -128,11 +128,11 @@ class WhisperComputer:
 
 class SampleComputer:
     def __init__(self, normalises: bool) -> None:
-        self._normalises = normalises
+        self.normalises = normalises
 
     def compute(self, samples: Floats, _dither_seed: str) -> Floats:
-        scaled = samples / np.float32(_FULL_SCALE)
-        if self._normalises and len(scaled):
+        scaled = samples / np.float32(FULL_SCALE)
+        if self.normalises and len(scaled):
             scaled = (scaled - scaled.mean()) / np.sqrt(scaled.var() + 1e-7)
         return scaled[: len(scaled) - len(scaled) % FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
 

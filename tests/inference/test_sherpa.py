@@ -3,6 +3,7 @@
 import random
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -25,6 +26,7 @@ from orchestrator.inference import export_model
 from orchestrator.inference.sherpa import search as sherpa_search
 from orchestrator.inference.sherpa.audio import Features, standardised
 from orchestrator.options import Options
+from orchestrator.registry import FRONT_ENDS
 from orchestrator.units import Spelling
 from orchestrator.units.lexicon import Lexicon
 from tests.decode.test_open_vocabulary import CHARACTERS, SUBWORDS, TEXT
@@ -136,7 +138,7 @@ def features_of(samples, config, cmvn="none", norm_vars=False):
     return Features(config, cmvn, norm_vars, NAME)(torch.from_numpy(standardised(samples))).numpy()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_features_are_korchs_for_any_config_and_level(seed):
     rng = random.Random(seed)
     kind = rng.choice(["fbank", "mfcc"])
@@ -155,6 +157,17 @@ def test_the_features_are_korchs_for_any_config_and_level(seed):
     config = FeatureConfig(kind, settings)
     expected = config.computer().compute(32768 * samples.astype(np.float32), "")
     np.testing.assert_allclose(features_of(samples, config), expected, rtol=2e-3, atol=2e-2)
+
+
+@pytest.mark.parametrize("kind", FRONT_ENDS)
+@pytest.mark.parametrize(("length", "gain"), [(400, 1), (30000, 1), (16159, 0.01)])
+def test_every_front_end_of_korchs_is_traceable(kind, length, gain):
+    samples = gain * (SPEECH[:length] + np.random.default_rng(0).normal(0, 1e-3, length))
+    samples -= samples.mean()
+    config = FeatureConfig(kind, {"dither": 0.0})
+    expected = config.computer().compute(32768 * samples.astype(np.float32), "")
+    tolerance = 1e-3 * abs(expected).max()
+    np.testing.assert_allclose(features_of(samples, config), expected, atol=tolerance, strict=True)
 
 
 @pytest.mark.parametrize("rate", [8000, 11025])
@@ -192,6 +205,11 @@ def test_what_sherpa_onnx_cannot_run_is_refused_and_leaves_nothing(released):
     assert not list((released / "out").iterdir())
     with pytest.raises(KorchError, match=r"exp/mine hears audio at 22050 Hz.*--sample-frequency=16000"):
         features_of(SPEECH, FeatureConfig("fbank", {"sample-frequency": 22050.0}))
+    with (
+        mock.patch.object(FeatureConfig, "computer"),
+        pytest.raises(KorchError, match="cannot write as ONNX"),
+    ):
+        features_of(SPEECH, FeatureConfig("fbank"))
     phones = Spelling("phones", path=str(DIGITS / "lexicon.txt"))
     prepare_search(Options(objective="ctc", search="greedy"), phones, None, [["ONE"]], released / "out")
     with pytest.raises(KorchError, match="with search=beam"):

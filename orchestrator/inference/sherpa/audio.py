@@ -11,21 +11,18 @@ from torch.nn import functional
 from orchestrator.base.tensors import Array
 from orchestrator.errors import KorchError
 from orchestrator.features.cmvn import WINDOW_FRAMES, Cmvn
-from orchestrator.features.compute import FeatureComputer
+from orchestrator.features.compute import FULL_SCALE
 from orchestrator.features.config import FeatureConfig
+from orchestrator.inference.sherpa.front_ends import constant, traceable
 
 RATE = 16_000
 """sherpa-onnx resamples all audio to it."""
 
-_FULL_SCALE = 32768
 # What sherpa-onnx adds to the variance before it divides by the deviation.
 _EPSILON = 1e-5
 # That of speech at full scale. Above it, rounding hides the level.
 _LARGEST_VARIANCE = 0.1
 _SMALLEST_VARIANCE = 1e-20
-_SMALLEST_ENERGY = float(np.finfo(np.float32).eps)
-# A prime, so that no two frames get the same noise.
-_DITHER_SAMPLES = 16_001
 _FILTER_ZEROS = 64
 
 
@@ -44,13 +41,13 @@ class Features(nn.Module):
                 f"{name} hears audio at {config.sample_rate:g} Hz, and sherpa-onnx passes it at {RATE} Hz. "
                 f"Train with --sample-frequency={RATE} in the feature config."
             )
-        if type(config.computer()) is not FeatureComputer:
+        if (front_end := traceable(config)) is None:
             raise KorchError(
                 f"{name} has the front end {config.kind}, which korch cannot write as ONNX. "
                 "For sherpa-onnx, train with feature_type=fbank or mfcc."
             )
         self.resample = nn.Identity() if config.sample_rate == RATE else _Resampler(int(config.sample_rate))
-        self.front_end = _Mel(config)
+        self.front_end = front_end
         self.cmvn, self.norm_vars = cmvn, norm_vars
 
     def forward(self, samples: Tensor) -> Tensor:
@@ -68,7 +65,7 @@ def _at_own_level(samples: Tensor) -> Tensor:
     """On the 16-bit scale. A variance of v has become v / (v + epsilon), which tells v."""
     lost = 1 - samples.double().square().mean()
     deviation = (_EPSILON / lost.clamp(min=_EPSILON / _LARGEST_VARIANCE)).sqrt()
-    return samples * (_FULL_SCALE * deviation).float()
+    return samples * (FULL_SCALE * deviation).float()
 
 
 def _sliding_mean(features: Tensor) -> Tensor:
@@ -89,62 +86,9 @@ class _Resampler(nn.Module):
         self.reach = math.ceil(_FILTER_ZEROS / ratio)
         times = np.arange(-self.reach, self.reach + self.step) * ratio - np.arange(self.phases)[:, None]
         window = np.cos(np.pi / 2 * np.clip(times / _FILTER_ZEROS, -1, 1)) ** 2
-        self.taps = _constant((ratio * np.sinc(times) * window)[:, None])
+        self.taps = constant((ratio * np.sinc(times) * window)[:, None])
 
     def forward(self, samples: Tensor) -> Tensor:
         padded = functional.pad(samples, (self.reach, self.reach + self.step))
         phases = functional.conv1d(padded[None, None], self.taps, stride=self.step)[0]
         return phases.T.flatten()[torch.arange(samples.shape[0] * self.phases // self.step + 1)]
-
-
-class _Mel(nn.Module, FeatureComputer):
-    """With its base's own window, filters and cosines. Audio that is too short for a frame gets one."""
-
-    def __init__(self, config: FeatureConfig) -> None:
-        nn.Module.__init__(self)
-        FeatureComputer.__init__(self, config)
-        windowing = self._windowed(np.eye(len(self._window), dtype=np.float32))
-        spectra = np.fft.rfft(windowing.astype(np.float64))
-        self.windowing = _constant(windowing)
-        self.fourier = _constant(np.hstack([spectra.real, spectra.imag]))
-        self.filters = _constant(self._filters)
-        self.cosines = None if self._cosines is None else _constant(self._cosines)
-        self.noise = _constant(np.random.default_rng(0).normal(0, float(config["dither"]), _DITHER_SAMPLES))
-
-    def forward(self, samples: Tensor) -> Tensor:
-        config, size, shift, length = self._config, len(self._window), self._shift, samples.shape[0]
-        samples = samples + self.noise[torch.arange(length) % _DITHER_SAMPLES]
-        if config["snip-edges"]:
-            count, first = (torch.sym_max(length, size) - size) // shift + 1, 0
-        else:
-            count, first = torch.sym_max((length + shift // 2) // shift, 1), shift // 2 - size // 2
-        frames = _frames(samples, count, first, size, shift)
-        if config["remove-dc-offset"]:
-            frames = frames - frames.mean(1, keepdim=True)
-        real, imaginary = (frames @ self.fourier).chunk(2, 1)
-        power = real.square() + imaginary.square()
-        features = (power if config.kind == "mfcc" or config["use-power"] else power.sqrt()) @ self.filters
-        if config.logarithmic:
-            features = features.clamp(min=_SMALLEST_ENERGY).log()
-        if self.cosines is not None:
-            features = features @ self.cosines
-        if config["use-energy"]:
-            source = frames if config["raw-energy"] else frames @ self.windowing
-            floor = max(_SMALLEST_ENERGY, float(config["energy-floor"]))
-            energy = source.square().sum(1, keepdim=True).clamp(min=floor).log()
-            features = torch.cat([energy, features[:, 1:] if config.kind == "mfcc" else features], 1)
-        if config["htk-compat"] and (config["use-energy"] or config.kind == "mfcc"):
-            features = torch.cat([features[:, 1:], features[:, :1]], 1)
-        return features
-
-
-def _frames(samples: Tensor, count: int, first: int, size: int, shift: int) -> Tensor:
-    """The signal is mirrored at its ends."""
-    length = samples.shape[0]
-    places = torch.arange(count)[:, None] * shift + torch.arange(first, first + size)
-    places = torch.maximum(places, -1 - places)
-    return samples[torch.minimum(places, 2 * length - 1 - places).clamp(min=0)]
-
-
-def _constant(values: Array) -> Tensor:
-    return nn.Buffer(torch.tensor(values, dtype=torch.float32))
