@@ -59,6 +59,11 @@ def copy_file(source: Path, target: Path, *, durable: bool = True) -> None:
             shutil.copyfileobj(old, new)
 
 
+def require_unused(directory: Path) -> None:
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise KorchError(f"{directory} already exists. Give a new directory, or remove that one.")
+
+
 def is_partial(path: Path) -> bool:
     """Whether `atomic_writer` has made the file."""
     return bool(_PARTIAL_NAME.fullmatch(path.name)) and path.is_file()

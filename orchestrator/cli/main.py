@@ -19,6 +19,7 @@ COMMANDS = {
     "gpus": "show each GPU, who holds it and who waits for it",
     "score": "give the WER of hypotheses, or test two systems against each other",
     "transcribe": "turn audio into text, with an experiment or an exported model",
+    "align": "find when each word of a known transcript is said, and where the text does not fit",
     "export": "write a model that stands alone",
 }
 

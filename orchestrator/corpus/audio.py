@@ -185,9 +185,7 @@ class AudioReader:
         if (audio := utterance.audio) is None:
             raise InputError(utterance.id, None, "the utterance has no audio. Add it to wav.scp.")
         with _naming(audio, f"utterance {utterance.id}: "):
-            if not self._last or self._last.audio != audio:
-                self._last = _Source(audio, piped=is_pipe(audio))
-            with self._last.open() as sound:
+            with self._source(audio).open() as sound:
                 rate, (start, end) = sound.samplerate, utterance.segment or (0, -1)
                 first = round(start * rate)
                 channels = sound.excerpt(first, count := None if end == -1 else round(end * rate) - first)
@@ -215,11 +213,39 @@ class AudioReader:
 
     def blocks(self, path: Path, seconds: float) -> Iterator[Audio]:
         """A file of any length, so much at a time."""
-        with _naming(path, ""), _Source(str(path), piped=False).open() as sound:
-            first, size = 0, round(seconds * sound.samplerate)
-            while len(channels := sound.excerpt(first, size)):
+        with _naming(path, ""):
+            yield from self._blocks(_Source(str(path), piped=False), seconds)
+
+    def blocks_of(self, utterance: Utterance, seconds: float) -> Iterator[Audio]:
+        """What `read` gives, so much at a time."""
+        assert utterance.audio
+        with _naming(utterance.audio, f"utterance {utterance.id}: "):
+            source = self._source(utterance.audio)
+            yield from self._blocks(source, seconds, utterance.segment, utterance.channel)
+
+    def _source(self, audio: str) -> _Source:
+        if not self._last or self._last.audio != audio:
+            self._last = _Source(audio, piped=is_pipe(audio))
+        return self._last
+
+    def _blocks(
+        self,
+        source: _Source,
+        seconds: float,
+        segment: tuple[float, float] | None = None,
+        channel: int | None = None,
+    ) -> Iterator[Audio]:
+        with source.open() as sound:
+            rate, (start, end) = sound.samplerate, segment or (0, -1)
+            first, last = round(start * rate), _UNKNOWN_FRAMES if end == -1 else round(end * rate)
+            while first < last and len(
+                channels := sound.excerpt(first, min(round(seconds * rate), last - first))
+            ):
                 first += len(channels)
-                yield Audio(self._mono(channels), sound.samplerate)
+                yield Audio(self._mono(channels, channel), rate)
+            stops_short = segment and first < (round(start * rate) + 1 if end == -1 else last)
+            if stops_short and (fault := segment_fault((start, end), sound.frames / rate)):
+                raise AudioError(fault)
 
     def _mono(self, channels: NDArray[np.float32], own: int | None = None) -> NDArray[np.float32]:
         channel = self._channel if own is None else own

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.base.files import read_record_or_empty, write_record, write_text
 from orchestrator.corpus.text import is_marker
 from orchestrator.units import Spelling
 from orchestrator.units.lexicon import Lexicon
 from orchestrator.units.lm_words import with_text
+
+if TYPE_CHECKING:
+    from orchestrator.units.g2p import G2p
 
 FORMAT_VERSION = 1
 
@@ -31,8 +35,9 @@ _SHARE_ALIGNED = 0.98
 class Guesser:
     """Tells quickly which words it can pronounce, and trains only when it is asked to."""
 
-    def __init__(self, lexicon: Lexicon, any_case: bool) -> None:
-        self._lexicon, self._any_case = lexicon, any_case
+    def __init__(self, lexicon: Lexicon, any_case: bool, *, stays_trained: bool = False) -> None:
+        self._lexicon, self._any_case, self._stays_trained = lexicon, any_case, stays_trained
+        self._model: G2p | None = None
 
     def can_guess(self, word: str) -> bool:
         return _is_spoken(word) and self._letters.issuperset(self._folded(word))
@@ -44,7 +49,9 @@ class Guesser:
         from orchestrator.units.g2p import G2p
 
         entries, span = self._examples
-        found = G2p(entries, span).pronounce([self._folded(word) for word in words])
+        model = self._model or G2p(entries, span)
+        self._model = model if self._stays_trained else None
+        found = model.pronounce([self._folded(word) for word in words])
         # A word has to take up a frame, even if none of its letters was ever heard.
         return {word: phones or entries[0][1][:1] for word, phones in zip(words, found, strict=True)}
 

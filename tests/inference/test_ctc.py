@@ -27,28 +27,6 @@ from orchestrator.inference import Transcriber, export_model, recogniser
 from orchestrator.runtime.device import Device
 from orchestrator.scoring.alignment import score
 from orchestrator.slots.protocol import DeviceUnusableError
-from tests.workflow.project import Project
-
-OPTIONS = {
-    **dict.fromkeys(["lexicon", "lm", "dev", "lm_weights"]),
-    "hidden_dim": 64,
-    "num_hidden_layers": 3,
-    "num_epochs": 8,
-    "minibatch_size": 8,
-    "wer_every": 8,
-    "num_jobs_initial": 1,
-    "num_jobs_final": 1,
-    "samples_per_iter": 20000,
-    "initial_effective_lrate": 0.02,
-}
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("trained"), train=slice(0, 260), test=slice(0, 26))
-    project.options |= OPTIONS
-    project.run_here()
-    return project
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +73,7 @@ def test_an_export_gives_the_experiments_hypotheses_after_the_experiment_is_gone
 
 def test_greedy_search_needs_no_forward_pass_and_is_exported(trained, tmp_path):
     copy = trained.copy(tmp_path / "copy")
-    copy.options |= OPTIONS
+    copy.options = dict(trained.options)
     assert not {"forward.test", "train.last"} & set(copy.run_here(search="greedy"))
     assert [path.name for path in (copy.exp / "graph").iterdir()] == ["spellings.json"]
     assert json.loads((copy.exp / "decode_test/scores.json").read_text())["cer"] < 30
