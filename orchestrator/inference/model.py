@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from orchestrator.base.console import warn
-from orchestrator.base.files import PARTIAL_SUFFIX, digest_file, read_record, write_record
+from orchestrator.base.files import PARTIAL_SUFFIX, digest_file, read_record, require_unused, write_record
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
@@ -139,9 +139,8 @@ def export_model(
     model = find_model(Path(experiment), best, mfcc_config, fbank_config, graph)
     if onnx or sherpa_onnx:
         model.require_trust(trust_code)
+    require_unused(Path(directory))
     target = Path(directory).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise KorchError(f"{directory} already exists. Give a new directory, or remove that one.")
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     partial.mkdir(parents=True)
     try:
