@@ -258,7 +258,7 @@ def test_the_encoders_defaults_win_over_those_fitted_for_other_networks(trained)
     with chdir(trained.directory):
         options = Run(resolve_options({"train": "data/train", "model": "hf:encoder"})).options
     assert (options.num_jobs_final, options.minibatch_size, options.frame_subsampling_factor) == (1, 8, 2)
-    assert (options.objective, options.cmvn, options.feature_type) == ("ctc", "none", "whisper")
+    assert (options.objective, options.cmvn, options.feature_type) == ("lfmmi", "none", "whisper")
     assert options.initial_effective_lrate == 0.003 and options.num_epochs > 10
 
 

@@ -42,6 +42,7 @@ class PretrainedOptions(WidthOptions):
 class PretrainedSpec(NetworkSpec):
     module, sections = "orchestrator.networks.pretrained.network:Pretrained", (PretrainedOptions,)
     defaults = {
+        "objective": "lfmmi",
         "cmvn": "none",
         "frame_subsampling_factor": 2,
         "hidden_dim": 256,
@@ -53,7 +54,9 @@ class PretrainedSpec(NetworkSpec):
         "max_models_combine": 4,
         "dropout": 0.1,
         "frequency_mask": 0.2,
-        "time_mask": 0.05,
+        "time_mask": 0.1,
+        "lm_weights": [0.4, 0.55, 0.7, 0.85, 1.0, 1.3],
+        "word_insertion_penalties": [-1.0, 0.0, 1.0, 2.0],
     }
 
     def network_class(self) -> "type[Network]":
@@ -89,6 +92,8 @@ class PretrainedSpec(NetworkSpec):
                 f"Set feature_type={encoder.feature_type}."
             )
         return {
+            # Once it is named, its own defaults apply too.
+            "objective": options.objective,
             "feature_type": encoder.feature_type,
             "model_revision": encoder.revision,
             "frozen_layers": int(_FROZEN_SHARE * encoder.layers),
@@ -96,7 +101,8 @@ class PretrainedSpec(NetworkSpec):
         }
 
     def fitted(self, options: Options, chosen: Collection[str], hours: float) -> dict[str, Any]:
-        epochs = round(min(max(2, 4 / math.sqrt(max(hours, 1e-6)) * 0.75), 30))
+        hours = max(hours, 1e-6)
+        epochs = round(max(2, 3.5 * hours**-0.25, min(1 / hours, 30)))
         # Jobs side by side take fewer steps in sequence, which only many hours can spare.
         jobs = min(max(1, int(math.sqrt(hours))), 8)
         ramp = {"num_jobs_initial": math.ceil(jobs / 4), "num_jobs_final": jobs}
