@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from orchestrator.cli.forecast import Forecast
 from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.experiment.paths import Experiment
@@ -24,6 +25,7 @@ from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
 from tests.needs import require
 from tests.networks.encoders import KINDS, save_encoder
+from tests.workflow.in_process import OwnPool
 from tests.workflow.project import Project
 
 RUN = {"objective": "ctc", "frozen_layers": 1, "frozen_start": 0.3, "num_epochs": 2, "samples_per_iter": 2000}
@@ -151,6 +153,7 @@ def hub(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         download = huggingface_hub.hf_hub_download
         monkeypatch.setattr(
             huggingface_hub, "model_info", huggingface_hub.HfApi(address, token=False).model_info
@@ -158,9 +161,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(
             huggingface_hub,
             "hf_hub_download",
-            lambda *names, **rest: download(
-                *names, **rest, endpoint=address, cache_dir=tmp_path / "cache", token=False
-            ),
+            lambda *names, **rest: download(*names, **rest, endpoint=address, token=False),
         )
         yield commits
         server.shutdown()
@@ -260,6 +261,14 @@ def test_the_encoders_defaults_win_over_those_fitted_for_other_networks(trained)
     assert (options.num_jobs_final, options.minibatch_size, options.frame_subsampling_factor) == (1, 8, 2)
     assert (options.objective, options.cmvn, options.feature_type) == ("lfmmi", "none", "whisper")
     assert options.initial_effective_lrate == 0.003 and options.num_epochs > 10
+
+
+def test_a_plan_counts_only_the_weights_that_train(trained, monkeypatch):
+    monkeypatch.setattr("orchestrator.cli.forecast.open_pool", lambda *_: OwnPool())
+    with chdir(trained.directory):
+        cost = Forecast(resolve_options({**trained.options, "exp": "exp/planned"}), 1, 0).measure()
+    stored = read_model(Experiment(trained.exp).checkpoints.model(0)).tensors
+    assert cost.model_bytes == sum(each.nbytes for each in stored.values()) and cost.seconds > 0
 
 
 def test_ready_made_features_are_refused(trained, tmp_path):

@@ -17,6 +17,7 @@ from orchestrator.experiment.digests import digest_lines
 
 SAMPLES_IN_AN_OUTPUT = 320
 
+_TIMEOUT_SECONDS = 20
 _CONFIG = "config.json"
 _PROCESSORS = "preprocessor_config.json", "processor_config.json"
 _WEIGHTS = (
@@ -137,23 +138,33 @@ class _Hub(_Folder):
     """A commit's folder in the hub's cache. The network is needed only for a file that is not there yet."""
 
     def __init__(self, name: str, revision: str | None) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
         if revision and not re.fullmatch("[0-9a-f]{40}", revision):
             raise KorchError(f"model_revision={revision} is no commit. Give all its 40 digits, or none.")
         self.name, self._commit = name, revision
+        with self._explaining():
+            is_cached = isinstance(try_to_load_from_cache(name, _CONFIG, revision=revision), str)
+        if not is_cached:
+            self._listed()  # it fails at once, where a download would try for half a minute
         self.folder = self._download(_CONFIG).parent
         self._commit = self.folder.name
 
     def first(self, names: Sequence[str]) -> Path | None:
-        from huggingface_hub import model_info
-
         if path := super().first(names):
             return path
-        with self._explaining():
-            listed = {each.rfilename for each in model_info(self.name, revision=self._commit).siblings or ()}
+        listed = self._listed()
         return next((self._download(name) for name in names if name in listed), None)
 
     def revision(self) -> str:
         return self.folder.name
+
+    def _listed(self) -> set[str]:
+        from huggingface_hub import model_info
+
+        with self._explaining():
+            files = model_info(self.name, revision=self._commit, timeout=_TIMEOUT_SECONDS).siblings
+        return {each.rfilename for each in files or ()}
 
     def _download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
