@@ -118,7 +118,7 @@ class Transcriber:
         if utterances[0].features:
             NETWORKS[self._description["model"]].check_ready_made(str(path))
         if not utterances[0].features:
-            self._require_config()
+            self._model.feature_config(self._name)
         elif not self._has_named_features and (
             unlike := mismatch(self._model.feature_kind(), kind_of_features(sample_features(utterances)))
         ):
@@ -167,7 +167,7 @@ class Transcriber:
             return [found[row] for row in range(len(found))]
 
     def _speech(self, same_speaker: Sequence[Recording]) -> SpeechFeatures:
-        self._require_config()
+        self._model.feature_config(self._name)
         if self._description.get("ivector_dim"):
             raise KorchError(
                 f"{self._name} takes i-vectors, which korch cannot compute. "
@@ -176,13 +176,6 @@ class Transcriber:
         check_dimension("the feature config", self._config.dim, self._description)
         cmvn, norm_vars = self._description["cmvn"], self._description.get("norm_vars", False)
         return SpeechFeatures(self._config, cmvn, norm_vars, same_speaker)
-
-    def _require_config(self) -> None:
-        if self._model.features is None:
-            raise KorchError(
-                f"{self._name} was trained on ready-made features, so it does not know how to compute them. "
-                "Name the Kaldi config that made them, with --mfcc-config FILE or --fbank-config FILE."
-            )
 
     def _recogniser(self, times: bool, nbest: int) -> Recogniser:
         if not 0 <= nbest <= MOST_ALTERNATIVES:

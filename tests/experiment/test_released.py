@@ -16,6 +16,7 @@ from orchestrator.recipe.resolve import resolve_options
 from orchestrator.staleness.run import Run
 from tests.experiment.store_release import DATA, HALFWAY, OBJECTIVES, RECIPE, command
 from tests.inference.no_kaldiio import transcribe_without_kaldiio
+from tests.networks.encoders import save_encoder
 from tests.workflow.in_process import carry_out
 
 each_objective = pytest.mark.parametrize("objective", OBJECTIVES)
@@ -63,11 +64,13 @@ def test_no_kind_of_export_needs_kaldiio():
     """The release's three, and new ones with the other networks, units, searches and forms of features."""
     Path("linear.conf").write_text("--use-log-fbank=false\n")
     Path("convnet.py").write_bytes((Path(__file__).parents[2] / "examples/convnet.py").read_bytes())
+    save_encoder("wav2vec2", "encoder")
     tiny = {**DATA, "objective": "ctc", "num_epochs": 1, "speeds": 1, "wer_every": 0, "precision": "fp32"}
     tiny |= {"hidden_dim": 16, "num_hidden_layers": 1, "lm_weights": 1, "word_insertion_penalties": 0}
     kinds = {
         "conformer": {"model": "conformer", "units": "bpe", "vocab_size": 30, "graph_size": 1},
         "deepspeech": {"model": "deepspeech", "feature_config": "linear.conf", "num_hidden_layers": None},
+        "pretrained": {"model": "hf:encoder"},
         "own": {"model": "convnet:ConvNet", "search": "greedy", "num_hidden_layers": None},
     }
     for name, own in kinds.items():
@@ -80,7 +83,7 @@ def test_no_kind_of_export_needs_kaldiio():
     calls += [[model, "data/test/quincy-11.ogg", "--trust-code"] for model, *_ in calls]
     found = transcribe_without_kaldiio(*calls)
     assert found[: len(expected)] == expected
-    assert [key for key, *_ in found[len(expected) :]] == ["quincy-11"] * 6
+    assert [key for key, *_ in found[len(expected) :]] == ["quincy-11"] * 7
 
 
 @each_objective
