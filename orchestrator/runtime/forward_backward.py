@@ -1,7 +1,7 @@
 """Sums over the paths of graphs in torch, for a minibatch at once. Nothing reads a value from the device.
 
 Each pass takes scores [utterance, frame, pdf], and gives each utterance's log-sum, and its derivative: the
-posterior of each pdf in each frame.
+posterior of each pdf in each frame. A CPU hands the work to `c_sums` where it can.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.base.tensors import Array
+from orchestrator.runtime import c_sums
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.packing import FINAL, INITIAL, LEAK, LOOP, Graph, pack_denominator
 
@@ -27,19 +28,21 @@ _PDFS_PER_STATE = 2
 class _SparseMatrix(NamedTuple):
     """By rows. `embedding_bag` multiplies it faster than torch.sparse does, and sums in a fixed order."""
 
-    columns: Tensor
     row_starts: Tensor
+    """With the end of the last."""
+    columns: Tensor
     values: Tensor
 
     @classmethod
     def of(cls, rows: Array, columns: Array, values: Array, height: int, device: Device) -> Self:
         order = np.argsort(rows, kind="stable")
-        parts = columns[order], np.searchsorted(rows[order], np.arange(height)), values[order]
+        starts = np.searchsorted(rows[order], np.arange(height + 1))
+        parts = starts, columns[order].astype(np.int64), values[order]
         return cls(*(device.put(device.stage(part)) for part in parts))
 
     def times(self, dense: Tensor) -> Tensor:
         return functional.embedding_bag(
-            self.columns, dense, self.row_starts, mode="sum", per_sample_weights=self.values
+            self.columns, dense, self.row_starts[:-1], mode="sum", per_sample_weights=self.values
         )
 
 
@@ -76,14 +79,17 @@ class Denominator:
         self._by_pdf = _SparseMatrix.of(
             pdfs, np.arange(len(pdfs)), np.ones_like(pdfs, dtype), num_pdfs, device
         )
-        self._pdfs = device.put(device.stage(pdfs))
-        vectors = device.put(device.stage(graph.state_weights.astype(dtype)))
-        self._initial, self._final, self._loop, self._leak = vectors[..., None]
+        self._pdfs = device.put(device.stage(pdfs.astype(np.int64)))
+        self._state_weights = device.put(device.stage(graph.state_weights.astype(dtype)))
+        self._initial, self._final, self._loop, self._leak = self._state_weights[..., None]
         self.num_pdfs = num_pdfs
         self.packed = PackedDenominator.of(graph, device)
 
     def sum_paths(self, scores: Tensor, lengths: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
         """`counts` are the `lengths`, on the host."""
+        if c_sums.serves(scores):
+            graph = self._pdfs, self._state_weights, *self._into, *self._out_of
+            return c_sums.sum_denominator(scores, counts[: len(scores)], graph)
         likelihoods = scores.permute(1, 2, 0).contiguous().exp()  # [frame, pdf, utterance]
         frames, _, utterances = likelihoods.shape
         # The paths that enter each state in a frame, and those that stay in it.
@@ -145,6 +151,15 @@ class Numerators(NamedTuple):
         )
 
     def sum_paths(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if not c_sums.serves(scores):
+            return self._sum_logarithms(scores, lengths)
+        log_sums, posteriors = c_sums.sum_numerators(scores, lengths, self)
+        if (lost := log_sums.isnan()).any():
+            rest = Numerators(*(tensor[lost] for tensor in self))
+            log_sums[lost], posteriors[lost] = rest._sum_logarithms(scores[lost], lengths[lost])
+        return log_sums, posteriors
+
+    def _sum_logarithms(self, scores: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         utterances, frames, _ = scores.shape
         times = torch.arange(frames, device=lengths.device)[:, None]
         spoken, rows = times < lengths, torch.arange(utterances, device=lengths.device)

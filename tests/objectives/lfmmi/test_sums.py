@@ -1,7 +1,9 @@
 """The objective against sums over every path, which are written out from the definition."""
 
+import functools
 import itertools
 import math
+import shutil
 from collections import defaultdict
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ from orchestrator.objectives.lfmmi.graphs import GraphMaker
 from orchestrator.objectives.lfmmi.loss import ChainMinibatch, chain_scores, chain_terms, lfmmi
 from orchestrator.objectives.lfmmi.phone_lm import EDGE, SILENCE
 from orchestrator.options import Options
+from orchestrator.runtime import c_sums
 from orchestrator.runtime.device import Device
 from orchestrator.runtime.forward_backward import Denominator
 from orchestrator.runtime.minibatch import collate
@@ -184,3 +187,50 @@ def test_counts_are_shared_among_pronunciations_and_pauses():
     counts = GraphMaker.estimate(LEXICON, [["A"]] * 10, [], options).lm.counts
     assert counts[EDGE,] == pytest.approx({SILENCE: 8, 1: 1, 2: 1})
     assert counts[1,] == pytest.approx({SILENCE: 8, EDGE: 2})
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("options", KINDS[::3])
+@pytest.mark.parametrize("utterances", [1, 3, 10])
+def test_the_sums_in_c_are_those_in_torch(options, utterances, monkeypatch):
+    maker, random = graph_maker(**options), np.random.default_rng(utterances)
+    transcripts = [list(random.choice(["A", "B"], random.integers(5))) for _ in range(utterances)]
+    lengths = random.integers(8, 30, utterances).tolist()
+    minibatch = supervised(maker, transcripts, lengths, dtype=np.float32)
+    scores = chain_scores(random_logits(maker, utterances, 30, torch.float32))
+    numerators, frames = minibatch.numerators(utterances), minibatch.output_frames
+    assert c_sums.serves(scores)
+    in_c = (
+        c_sums.sum_numerators(scores, frames, numerators),
+        minibatch.denominator.sum_paths(scores, frames, lengths),
+    )
+    monkeypatch.setattr(c_sums, "serves", lambda scores: False)
+    in_torch = numerators.sum_paths(scores, frames), minibatch.denominator.sum_paths(scores, frames, lengths)
+    torch.testing.assert_close(in_c, in_torch, atol=1e-4, rtol=1e-5)
+
+
+def test_a_path_that_trails_by_more_than_a_double_holds_still_counts():
+    """Staying in the first pause leads for 20 frames, and then loses to having said the word at once."""
+    maker = graph_maker(phone_context="monophone")
+    minibatch = supervised(maker, [["B"], ["B"]], [62, 5], dtype=np.float32)
+    scores = torch.full((2, 62, maker.tree.num_pdfs), -30.0)
+    scores[0, :20, :2], scores[0, :20, 4:6] = 30, -29
+    scores[0, 20:, 5] = 30
+    scores[0, 20:, 4] = -1e4
+    graphs = minibatch.numerators(2)
+    found, expected = (graphs.sum_paths(each, minibatch.output_frames) for each in (scores, scores.double()))
+    torch.testing.assert_close(found, expected, check_dtype=False, atol=1e-3, rtol=1e-5)
+
+
+def test_without_a_compiler_torch_does_the_sums(monkeypatch, capfd):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    for name in ("_can_compile", "_library"):
+        monkeypatch.setattr(c_sums, name, functools.cache(getattr(c_sums, name).__wrapped__))
+    maker = graph_maker()
+    logits = random_logits(maker, 1, 9)
+    found, expected = (
+        chain_terms(given, supervised(maker, [["A"]], [9], dtype=dtype))[0].item()
+        for given, dtype in ((logits.float(), np.float32), (logits, np.float64))
+    )
+    assert found == pytest.approx(expected, rel=1e-4)
+    assert capfd.readouterr().err.count("Install gcc") == 1
