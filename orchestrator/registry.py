@@ -86,6 +86,7 @@ NETWORKS: "Registry[NetworkSpec]" = Registry(
     {
         "tdnn": "networks:TdnnSpec",
         "tdnnf": "networks:TdnnfSpec",
+        "gcnn": "networks:GcnnSpec",
         "conformer": "networks:ConformerSpec",
         "deepspeech": "networks:DeepSpeechSpec",
         "pnorm": "objectives.nnet2:PnormSpec",

@@ -134,6 +134,10 @@ class TdnnfSpec(NetworkSpec):
         constrain(tensors)
 
 
+class GcnnSpec(NetworkSpec):
+    module, sections = "orchestrator.networks.gcnn:Gcnn", (TdnnOptions,)
+
+
 class ConformerSpec(NetworkSpec):
     module, sections = "orchestrator.networks.conformer:Conformer", (ConformerOptions,)
     defaults = {"hidden_dim": 128, "num_hidden_layers": 4}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.base.tensors import Array
+from orchestrator.networks.layers import FrameFilters
 from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.noise import Noise
 
@@ -107,6 +108,9 @@ class PlainNetwork(Network):
                 bound = layer.in_features**-0.5
                 nn.init.uniform_(layer.weight, -bound, bound, generator)
                 nn.init.uniform_(layer.bias, -bound, bound, generator)
+            elif isinstance(layer, FrameFilters):
+                bound = layer.filters.shape[3] ** -0.5
+                nn.init.uniform_(layer.filters, -bound, bound, generator)
 
     def hidden_matrices(self) -> set[str]:
         matrices = (item for item in self.named_parameters() if item[1].ndim == 2)

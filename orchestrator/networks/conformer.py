@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.networks.base import Dropout, PlainNetwork, output_dim
-from orchestrator.networks.tdnn import InputLayer, speech_mask
+from orchestrator.networks.layers import FrameFilters, InputLayer, speech_mask
 
 # It is finite, in 16 bits too, so that a frame of padding with nothing to attend to gives no NaN.
 _UNSEEN = -1e4
@@ -61,13 +61,6 @@ class Conformer(PlainNetwork):
         angles = keys[:, None] * _ROTARY_BASE ** (-torch.arange(pairs) / pairs)
         turns = torch.cat([angles.cos(), angles.cos()], 1), torch.cat([-angles.sin(), angles.sin()], 1)
         self.register_buffer("turns", torch.stack(turns), persistent=False)
-
-    def initialise(self, generator: torch.Generator) -> None:
-        super().initialise(generator)
-        for layer in self.layers:
-            if isinstance(layer, _Convolution):
-                bound = layer.filters.shape[3] ** -0.5
-                nn.init.uniform_(layer.filters, -bound, bound, generator)
 
     def forward(self, features: Tensor, output_frames: Tensor, dropout: Dropout | None = None) -> Tensor:
         hidden = self.input(features * self.input_scale)
@@ -121,16 +114,12 @@ class _Convolution(nn.Module):
     def __init__(self, width: int, size: int) -> None:
         super().__init__()
         self.norm, self.gated = nn.LayerNorm(width), nn.Linear(width, 2 * width)
-        # Each channel has its own, so they are no matrix for the optimiser to orthogonalise.
-        self.filters = nn.Parameter(torch.zeros(width, 1, 1, size))
+        self.nearby = FrameFilters(width, size)
         self.inner_norm, self.mix = nn.LayerNorm(width), nn.Linear(width, width)
 
     def forward(self, hidden: Tensor, frames: _Frames) -> Tensor:
         gated = functional.glu(self.gated(self.norm(hidden))) * frames.speech
-        # As an image whose channels come last in memory, it needs no copy.
-        image, (width, _, _, size) = gated.unsqueeze(1).permute(0, 3, 1, 2), self.filters.shape
-        filtered = functional.conv2d(image, self.filters, padding=(0, size // 2), groups=width)
-        change: Tensor = self.mix(functional.silu(self.inner_norm(filtered.permute(0, 2, 3, 1).squeeze(1))))
+        change: Tensor = self.mix(functional.silu(self.inner_norm(self.nearby(gated))))
         return change
 
 

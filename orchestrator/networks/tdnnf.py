@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from orchestrator.networks.base import Dropout, PlainNetwork, output_dim
-from orchestrator.networks.tdnn import InputLayer, layer_delays, speech_mask
+from orchestrator.networks.layers import InputLayer, speech_mask
+from orchestrator.networks.tdnn import layer_delays
 
 _BYPASS_SCALE = 0.66
 _STEPS_BETWEEN_CONSTRAINTS = 4

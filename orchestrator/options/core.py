@@ -124,6 +124,9 @@ class StepOptions(Section):
         0.2, "train", "SpecAugment: the widest of two bands, as a share of the features.", ge=0, le=0.5
     )
     time_mask: float = option(0.05, "train", "SpecAugment: the share of frames masked.", ge=0, le=0.5)
+    perturbation: float = option(
+        0.0, "train", "How far mel features are [warped and tilted](training.md#augmentation).", ge=0, le=4
+    )
     compile: bool = option(False, "running", "Pass the network's layers through `torch.compile`.")
 
 
@@ -183,6 +186,9 @@ class Options(StepOptions, SpeechOptions):
         0.002, "train", "The first learning rate, before it is multiplied by the number of jobs.", gt=0
     )
     final_effective_lrate: float = option(0.0001, "train", "The last one.", gt=0)
+    lrate_decay: Literal["exponential", "linear"] = option(
+        "exponential", "train", "How the rate falls. With `linear`, it first holds for 30% of the data."
+    )
     samples_per_iter: int = option(400_000, "train", "Frames for each job of an iteration.", ge=1)
     minibatch_size: int = option(
         16, "train", "Utterances of average length in a minibatch; with `ce`, labels.", ge=1

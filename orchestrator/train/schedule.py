@@ -11,6 +11,8 @@ from orchestrator.options import Options
 
 MAX_ITERATIONS = 1_000_000
 
+_SHARE_AT_FULL_RATE = 0.3
+
 
 @dataclass(frozen=True, slots=True)
 class Iteration:
@@ -49,14 +51,13 @@ def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0
             f"the run would have {iterations:,} iterations, and the limit is {MAX_ITERATIONS:,}. "
             "Raise samples_per_iter or lower num_epochs."
         )
-    decay = options.final_effective_lrate / options.initial_effective_lrate
     schedule = []
     processed = 0
     for index in range(iterations):
         jobs = _jobs(options, index, iterations)
         progress = 1.0 if index == iterations - 1 else processed / to_process
         # Averaging divides the step by the number of jobs again.
-        rate = options.initial_effective_lrate * decay**progress * jobs
+        rate = _effective_rate(options, progress) * jobs
         if index in unsettled:
             row = Iteration(index, jobs, rate, max(1, options.minibatch_size // 2), "pick", processed)
         else:
@@ -64,6 +65,13 @@ def make_schedule(options: Options, pieces: int, unsettled: Collection[int] = (0
         schedule.append(row)
         processed += jobs
     return schedule
+
+
+def _effective_rate(options: Options, progress: float) -> float:
+    first, last = options.initial_effective_lrate, options.final_effective_lrate
+    if options.lrate_decay == "linear":
+        return last + (first - last) * min(1.0, (1 - progress) / (1 - _SHARE_AT_FULL_RATE))
+    return float(first * (last / first) ** progress)
 
 
 def iteration_at(options: Options, share: float, iterations: int) -> int:

@@ -14,12 +14,13 @@ from orchestrator.networks.base import Dropout, Network
 from orchestrator.optimizers.base import JobOptimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
+from orchestrator.runtime.augment import perturb, spec_augment
 from orchestrator.runtime.casts import call_in
 from orchestrator.runtime.compiling import compilers_turn
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.graphs import Bucket, Buckets, Graphs
 from orchestrator.runtime.minibatch import Minibatch
-from orchestrator.runtime.noise import Noise, spec_augment
+from orchestrator.runtime.noise import Noise
 from orchestrator.slots.worker import DeviceLostError, OutOfMemoryError
 
 KERNEL, FUSED, GRAPH = "kernel", "fused", "graph"
@@ -79,8 +80,10 @@ class Stepper:
     def logits(self, part: Minibatch, first_row: int = 0) -> Tensor:
         options, features = self.options, part.features
         noise = Noise(self._seed, range(first_row, first_row + len(features)))
+        lengths = part.output_frames * (subsampling := self.network.subsampling)
+        if options.perturbation:
+            features = perturb(features, lengths, options.perturbation, subsampling, noise)
         if options.frequency_mask or options.time_mask:
-            lengths = part.output_frames * self.network.subsampling
             features = spec_augment(features, lengths, options.frequency_mask, options.time_mask, noise)
         is_noisy = options.dropout or self.network.draws_noise
         rest = part.output_frames, Dropout(options.dropout, noise) if is_noisy else None

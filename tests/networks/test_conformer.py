@@ -69,7 +69,9 @@ def test_the_seed_alone_gives_the_first_weights(network):
     other = build_network(DESCRIPTION | SMALL_CONFORMER)
     other.initialise(torch.Generator().manual_seed(0))
     torch.testing.assert_close(other.state_dict(), network.state_dict(), rtol=0, atol=0)
-    assert network.layers[2].filters.any() and "layers.2.filters" not in network.hidden_matrices()
+    assert (
+        network.layers[2].nearby.filters.any() and "layers.2.nearby.filters" not in network.hidden_matrices()
+    )
 
 
 def test_a_pass_reads_nothing_back():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from orchestrator.networks.tdnn import InputLayer
+from orchestrator.networks.layers import InputLayer
 
 
 def front_end(dim, channels, subsampling=3):

@@ -8,9 +8,10 @@ from orchestrator.networks import build_network
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.muon import Optimizer, orthogonalise
 from orchestrator.options import Options
+from orchestrator.runtime.augment import spec_augment
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.minibatch import collate
-from orchestrator.runtime.noise import Noise, spec_augment
+from orchestrator.runtime.noise import Noise
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import DeviceBusyError, JobContext, OutOfMemoryError
 from orchestrator.train.job import run_steps

@@ -16,9 +16,10 @@ from torch.nn import functional
 from orchestrator.errors import InputError
 from orchestrator.experiment.model_file import read_model
 from orchestrator.networks.base import Dropout, PlainNetwork
+from orchestrator.networks.layers import speech_mask
 from orchestrator.networks.pretrained.encoders import build_encoder
 from orchestrator.networks.pretrained.source import Encoder
-from orchestrator.networks.tdnn import Tdnn, speech_mask
+from orchestrator.networks.tdnn import Tdnn
 from orchestrator.runtime.worker_state import load
 
 # Input frames for each of the encoder's outputs.
