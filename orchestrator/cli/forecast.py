@@ -42,7 +42,7 @@ class Forecast:
                 f"the corpus of recipe {options.recipe} has yet to be downloaded, and a plan changes "
                 "nothing. Run the `data` target first, or add corpus=DIR."
             )
-        self._run = run = Run(options)
+        self._run = run = Run(options, None if gpus else usable_cores(), gpus)
         self.fit, self._gpus = run.fit, gpus
         self._options = options = run.options
         self._sizes = Sizes(run)

@@ -140,6 +140,8 @@ class FrontEnd(Part):
     settings: Mapping[str, Setting] = _FRAMING
     """The options of its config, at their defaults. These say how many frames some audio has."""
     suggests: Mapping[str, object] = {}
+    is_mel = False
+    """Whether its features are the energies of mel bins, which training may warp."""
     has_conf = False
     """Whether `conf/` has a config of its name."""
 
@@ -170,7 +172,7 @@ class _Mel(FrontEnd):
 
 
 class Fbank(_Mel):
-    settings, suggests = DEFAULTS["fbank"], {"conv_channels": 32}
+    settings, suggests, is_mel = DEFAULTS["fbank"], {"conv_channels": 32}, True
 
     def dim(self, config: FeatureConfig) -> int:
         return int(config["num-mel-bins"]) + bool(config["use-energy"])

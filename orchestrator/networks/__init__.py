@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import KorchError
 from orchestrator.options import Options, Part, Section, names_in, option
+from orchestrator.options.scaling import Speech, size_for, training_for
 from orchestrator.options.section import as_mapping
 from orchestrator.registry import NETWORKS
 
@@ -20,6 +21,8 @@ MODEL_OPTIONS = "model_options"
 class NetworkSpec(Part):
     module: str
     """The `Network`, as `module:Class`. Its description has the options of the group `network`."""
+    best_objective: str | None = None
+    """What it trains with if the user names none, and the corpus allows."""
 
     def network_class(self) -> "type[Network]":
         found: type[Network] = pkgutil.resolve_name(self.module)
@@ -35,7 +38,7 @@ class NetworkSpec(Part):
         """
         return {}
 
-    def fitted(self, options: Options, chosen: Collection[str], hours: float) -> dict[str, Any]:
+    def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
         """Defaults for so much training speech, in place of the objective's."""
         return {}
 
@@ -134,11 +137,22 @@ class TdnnfSpec(NetworkSpec):
         constrain(tensors)
 
 
-class GcnnSpec(NetworkSpec):
+class _ScaledSpec(NetworkSpec):
+    best_objective = "lfmmi"
+
+    def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
+        return training_for(speech, options, chosen)
+
+
+class GcnnSpec(_ScaledSpec):
     module, sections = "orchestrator.networks.gcnn:Gcnn", (TdnnOptions,)
 
+    def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
+        size = {name: value for name, value in size_for(speech).items() if name not in chosen}
+        return size | super().fitted(options.model_copy(update=size), chosen, speech)
 
-class ConformerSpec(NetworkSpec):
+
+class ConformerSpec(_ScaledSpec):
     module, sections = "orchestrator.networks.conformer:Conformer", (ConformerOptions,)
     defaults = {"hidden_dim": 128, "num_hidden_layers": 4}
 

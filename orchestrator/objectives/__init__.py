@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.egs.index import Speller
     from orchestrator.experiment.digests import Digests
     from orchestrator.features.store import FeatureSet
+    from orchestrator.options.scaling import Speech
     from orchestrator.recipe.resolve import Inputs
     from orchestrator.slots.pool import Pool
     from orchestrator.stages.step import Outline, Step
@@ -93,13 +94,11 @@ class Objective(Part):
         """The options that a model of its own format settles. Only one without `has_words` is asked."""
         return {}
 
-    def fitted(
-        self, options: Options, chosen: Collection[str], hours: float, utterances: int
-    ) -> dict[str, Any]:
+    def fitted(self, options: Options, chosen: Collection[str], speech: "Speech") -> dict[str, Any]:
         """The defaults that suit so much training speech."""
         from orchestrator.recipe.autotune import fitted_defaults
 
-        return fitted_defaults(hours, utterances, chosen)
+        return fitted_defaults(speech, chosen)
 
     def check_needs(self, options: Options) -> None:
         """Before any input is read."""

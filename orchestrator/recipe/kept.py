@@ -32,9 +32,10 @@ def todays_defaults(options: Options, settled: Values) -> Defaults:
 
 
 def borrowing(defaults: Defaults, lenders_facts: Values | None) -> Defaults:
-    """A new experiment reads its words and its feature config as the one whose egs it uses did."""
+    """A new experiment reads its words and makes its examples as the one whose egs it uses did."""
     theirs = lenders_facts[DEFAULTS]["options"] if lenders_facts else {}
     lent = {"unknown_words", "case_sensitive", "tokenization", "feature_type", "init_vocabulary"}
+    lent.update(names_in("egs"))
     shared = lent & theirs.keys() & defaults.options.keys()
     return replace(defaults, options=defaults.options | {name: theirs[name] for name in shared})
 

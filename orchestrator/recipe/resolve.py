@@ -2,7 +2,7 @@
 
 import dataclasses
 import runpy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -60,6 +60,11 @@ class ResolvedOptions(Options):
     _defaults: Defaults
     _chosen: frozenset[str]
     _starts_from: InitModel | None
+    _resolve: "Callable[[Mapping[str, Any]], ResolvedOptions]"
+
+    def with_defaults(self, parts: Mapping[str, Any]) -> "ResolvedOptions":
+        """As if a new experiment had these parts by default. It raises if they do not go with the rest."""
+        return self._resolve(parts)
 
     @property
     def defaults(self) -> Defaults:
@@ -76,11 +81,14 @@ class ResolvedOptions(Options):
         return self._starts_from
 
 
-def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None = None) -> ResolvedOptions:
+def resolve_options(
+    given: Mapping[str, Any], files: Mapping[str, Path] | None = None, parts: Mapping[str, Any] = {}
+) -> ResolvedOptions:
     """Defaults, then the recipe's options, then `given`. An experiment that exists has its own defaults.
 
-    `files` says which of `given` come from a config file.
+    `files` says which of `given` come from a config file. `parts` take the place of the usual ones.
     """
+    again = partial(resolve_options, given, files)
     needs_corpus = given.get("objective") not in OBJECTIVES or OBJECTIVES[given["objective"]].has_corpus
     is_unnamed = needs_corpus and not (given.get("recipe") or given.get("train"))
     recipe = DEFAULT_RECIPE if is_unnamed else given.get("recipe") or None
@@ -109,16 +117,16 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
             located.init_model, Experiment(located.exp)
         )
         given = {name: value for name, value in theirs.items() if name not in own} | dict(given)
-    kept = recall(facts, {**own, **given}) if facts else None
+    kept = recall(facts, {**own, **given}) if facts and not parts else None
     own = _for_chosen_parts(own, given)
-    inherited = _for_chosen_parts(kept.options, {**own, **given}) if kept else {}
+    inherited = _for_chosen_parts(kept.options, {**own, **given}) if kept else parts
     options = check_options({**inherited, **own, **given}, files)
     if start:
         start.check_options(options)
     settled = NETWORKS[options.model].settled(options, start.inherited() if start else {})
     if settled and not kept:
-        options = check_options({**settled, **own, **given}, files)
-    defaults = kept or todays_defaults(options, settled)
+        options = check_options({**parts, **settled, **own, **given}, files)
+    defaults = kept or todays_defaults(options, {**parts, **settled})
     if options.egs_dir and not kept:
         defaults = borrowing(defaults, read_facts(Experiment(lender_of(options.egs_dir))))
         options = check_options({**defaults.options, **settled, **own, **given}, files)
@@ -127,7 +135,7 @@ def resolve_options(given: Mapping[str, Any], files: Mapping[str, Path] | None =
         options = options.model_copy(update={"feature_type": kind})
     resolved = ResolvedOptions.model_construct(**dict(options))
     resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
-    resolved._starts_from = start
+    resolved._starts_from, resolved._resolve = start, again
     return resolved
 
 

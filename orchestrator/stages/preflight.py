@@ -27,6 +27,7 @@ class Preflight:
         self,
         options: ResolvedOptions,
         *,
+        uses_gpus: Callable[[], bool] = lambda: False,
         opens_audio: bool = True,
         on_listed: Callable[[Inputs], None] | None = None,
     ) -> None:
@@ -46,13 +47,16 @@ class Preflight:
         if self.problems.errors:
             return
         if opens_audio:
-            self.fit = fit_options(options, train, self.feature_config)
+            self.fit = fit_options(
+                options, train, self.feature_config, self.words and self.words.lexicon, uses_gpus
+            )
+            options = self.fit.options
         with self.problems.noting():
             objective = OBJECTIVES[options.objective]
             self.sources = objective.read_sources(options, self.inputs)
             if objective.has_words and (opens_audio or "num_jobs_final" in options.chosen):
                 speeds = 1 if train[0].features else len(options.speeds)
-                check_ramp_fits(self.fit.options, len(train) * speeds)
+                check_ramp_fits(options, len(train) * speeds)
         if is_user_module(options.model):
             source_digest(options.model)
             check_defined(options.model)

@@ -75,7 +75,7 @@ class Driver:
         if not held and needs_download(self.options):
             say("the corpus has yet to be downloaded, so this shows one shard of each set")
             return
-        self.run = run = Run(self.options, None if isinstance(where, Site) else where)
+        self.run = run = Run(self.options, None if isinstance(where, Site) else where, self.gpus)
         stages: list[Stage | int] = [stage for stage in STAGES if is_forced(stage, [])]
         stages += [s.stage for s in run.steps if is_forced(s.name, [stamps.path(s.name), *s.outputs])]
         if stages:

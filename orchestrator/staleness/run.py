@@ -1,6 +1,7 @@
 """One run of an experiment, from the user's options to the steps that are left to do."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from orchestrator.monitor.run_state import forget_last_run
 from orchestrator.options import STAGES, Stage
 from orchestrator.recipe.resolve import Inputs, ResolvedOptions
 from orchestrator.registry import OBJECTIVES
+from orchestrator.slots.inventory import Inventory, UnusableGpusError
+from orchestrator.slots.source import SlotRequest
 from orchestrator.stages.data import DATA
 from orchestrator.stages.decode import search_shards
 from orchestrator.stages.egs import EGS
@@ -43,12 +46,17 @@ _MOST_COSTLY_SOURCES = 300
 
 
 class Run:
-    def __init__(self, options: ResolvedOptions, cores: int | None = None) -> None:
-        """Reads the user's input, so that its faults show before any job starts. A queue has no `cores`."""
+    def __init__(self, options: ResolvedOptions, cores: int | None = None, gpus: int | None = None) -> None:
+        """Reads the user's input, so that its faults show before any job starts. A queue has no `cores`.
+
+        `gpus` are those that the run is granted, if it names a number.
+        """
         self.experiment = locate(options)
         self.options = options
         self._digests = Digests(self.experiment.stamps / "digests.json")
-        self._preflight = read = Preflight(options, on_listed=self._digest_files)
+        self._preflight = read = Preflight(
+            options, uses_gpus=lambda: _uses_gpus(options, cores, gpus), on_listed=self._digest_files
+        )
         self.inputs, self.feature_config = read.inputs, read.feature_config
         if read.problems.errors:
             # The audio's faults are told in the same breath.
@@ -212,6 +220,15 @@ class Run:
         ]
         if inside := [path for path in lists if path.resolve().is_relative_to(own_data)]:
             raise KorchError(f"{inside[0]} is in a folder that this run writes. Copy it out of {root}.")
+
+
+def _uses_gpus(options: ResolvedOptions, cores: int | None, gpus: int | None) -> bool:
+    """Only a queue's are taken on trust."""
+    if not SlotRequest(gpus, 1, options.use_gpu).wants_gpus:
+        return False
+    with suppress(UnusableGpusError):
+        return cores is None or bool(Inventory().visible)
+    return False
 
 
 def steps_through(steps: list[Step], stage: Stage, exit_stage: Stage | int | None) -> list[Step]:

@@ -1,4 +1,5 @@
 # Chosen on held-out training speakers; README.md has the results.
+model: tdnn
 num_jobs_initial: 2
 num_jobs_final: 8
 num_epochs: 20

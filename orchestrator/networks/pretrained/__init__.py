@@ -10,6 +10,7 @@ from orchestrator.errors import KorchError
 from orchestrator.networks import NetworkSpec, WidthOptions
 from orchestrator.networks.pretrained.source import Encoder, require_transformers
 from orchestrator.options import Options, option
+from orchestrator.options.scaling import Speech
 from orchestrator.options.section import as_text
 
 if TYPE_CHECKING:
@@ -100,8 +101,8 @@ class PretrainedSpec(NetworkSpec):
             "encoder_lrate": float(f"{_RATE * min(1, _WIDTH / encoder.width) ** 1.5:.2g}"),
         }
 
-    def fitted(self, options: Options, chosen: Collection[str], hours: float) -> dict[str, Any]:
-        hours = max(hours, 1e-6)
+    def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
+        hours = speech.hours
         epochs = round(max(2, 3.5 * hours**-0.25, min(1 / hours, 30)))
         # Jobs side by side take fewer steps in sequence, which only many hours can spare.
         jobs = min(max(1, int(math.sqrt(hours))), 8)
