@@ -19,7 +19,7 @@ from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
 from orchestrator.train.job import run_steps
 from orchestrator.train.tasks import Steps
-from tests.networks.test_conformer import SMALL_CONFORMER
+from tests.networks.test_encoders import SMALL_CONFORMER
 from tests.objectives.nnet2 import test_pnorm
 from tests.runtime import recording
 from tests.train.test_step import DESCRIPTION, NOISE, examples, steps_of
@@ -71,7 +71,7 @@ def assert_alike(fast, plain, tolerance):
     assert (fast[1] - plain[1]).norm() < tolerance * plain[1].norm()
 
 
-@pytest.mark.parametrize("model", ["tdnnf", "deepspeech", "conformer"])
+@pytest.mark.parametrize("model", ["tdnnf", "deepspeech", "conformer", "gcnn"])
 def test_padded_and_replayed_steps_are_the_plain_ones_whatever_the_job(model, replays, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM cannot be recorded.
     fast = train(fast=True, model=model)
@@ -80,7 +80,9 @@ def test_padded_and_replayed_steps_are_the_plain_ones_whatever_the_job(model, re
     assert_alike(fast, train(fast=False, model=model), 1e-3)
 
 
-@pytest.mark.parametrize(("model", "precision"), [("tdnn", "bf16"), ("tdnn", "fp16"), ("conformer", "bf16")])
+@pytest.mark.parametrize(
+    ("model", "precision"), [("tdnn", "bf16"), ("tdnn", "fp16"), ("conformer", "bf16"), ("gcnn", "bf16")]
+)
 def test_sixteen_bits_are_cast_in_one_launch(model, precision, replays):
     fast = train(fast=True, model=model, precision=precision)
     assert fast[2]["fast_paths"] == ["fused", "graph", "kernel"]
@@ -189,7 +191,7 @@ def test_a_users_module_is_captured_only_if_it_says_so(capturable, replays, monk
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["tdnn", "tdnnf", "deepspeech", "conformer"])
+@pytest.mark.parametrize("model", ["tdnn", "tdnnf", "deepspeech", "conformer", "gcnn"])
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 def test_a_card_takes_every_fast_path_and_agrees_with_the_cpu(model, precision):
     precision = Device("cuda").choose_precision(precision)

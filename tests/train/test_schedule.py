@@ -61,3 +61,10 @@ def test_too_few_utterances_name_a_ramp_that_fits():
 def test_an_endless_schedule_is_refused():
     with pytest.raises(KorchError, match="the limit is 1,000,000"):
         make_schedule(Options(num_epochs=10**9), 100)
+
+
+def test_a_linear_decay_holds_the_rate_and_then_falls_in_a_line():
+    rates = {"initial_effective_lrate": 0.8, "final_effective_lrate": 0.1}
+    options = Options(num_epochs=1, num_jobs_initial=2, num_jobs_final=2, lrate_decay="linear", **rates)
+    found = [row.learning_rate / 2 for row in make_schedule(options, 20)]
+    assert found == pytest.approx([0.8, 0.8, 0.8, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.1])

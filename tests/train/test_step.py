@@ -8,7 +8,7 @@ from orchestrator.networks import build_network
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.muon import Optimizer, orthogonalise
 from orchestrator.options import Options
-from orchestrator.runtime.augment import spec_augment
+from orchestrator.runtime.augment import perturb, spec_augment
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise
@@ -28,7 +28,7 @@ DESCRIPTION = {
     "frame_subsampling_factor": 3,
 }
 CALM = {"dropout": 0.0, "frequency_mask": 0.0, "time_mask": 0.0}
-NOISE = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1}
+NOISE = {"dropout": 0.1, "frequency_mask": 0.2, "time_mask": 0.1, "perturbation": 1.0}
 
 
 def new_network():
@@ -189,3 +189,19 @@ def test_noise_is_uniform_and_unrelated_to_its_neighbours():
     assert noise.histc(20, 0, 1).tolist() == pytest.approx([5000] * 20, rel=0.06)
     for other in (noise.roll(1, 0), noise.roll(1, 1), noise.roll(2, 1), draw(0, skipped=1), draw(1)):
         assert torch.stack([noise.flatten(), other.flatten()]).corrcoef()[0, 1].abs() < 0.015
+
+
+def test_perturbing_moves_a_formant_a_little_and_leaves_padding_alone():
+    features, lengths = torch.zeros(200, 24, 40), torch.full((200,), 16)
+    features[:, 4:16, 25] = 100
+
+    def perturbed(given):
+        return perturb(given, lengths, 1.0, 4, Noise(torch.tensor(3), range(200)))
+
+    changed = perturbed(features)
+    assert not changed[:, 16:].any()
+    torch.testing.assert_close(perturbed(features[:, :16]), changed[:, :16])
+    assert set(changed[:, 8].argmax(1).tolist()) == {23, 24, 25, 26, 27}
+    assert set((changed.amax(2) > 10).int().argmax(1).tolist()) == {1, 2, 3, 4}
+    tilts = perturbed(torch.zeros_like(features))[:, 0]
+    assert 0.4 < tilts.abs().max() <= 0.6 and abs(tilts.mean()) < 0.05

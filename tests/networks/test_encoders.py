@@ -22,20 +22,28 @@ SMALL_CONFORMER = {
     "kernel_size": 3,
     "feedforward_factor": 2,
 }
+SMALL_GCNN = {"model": "gcnn", "hidden_dim": 16, "num_hidden_layers": 3, "conv_channels": 4}
+both = pytest.mark.parametrize("small", [SMALL_CONFORMER, SMALL_GCNN], ids=["conformer", "gcnn"])
+
+
+def new(small):
+    made = build_network(DESCRIPTION | small)
+    made.initialise(torch.Generator().manual_seed(0))
+    return made
 
 
 @pytest.fixture
 def network():
-    made = build_network(DESCRIPTION | SMALL_CONFORMER)
-    made.initialise(torch.Generator().manual_seed(0))
-    return made
+    return new(SMALL_CONFORMER)
 
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def test_padding_and_other_utterances_change_nothing(network):
+@pytest.mark.parametrize("small", [SMALL_CONFORMER, SMALL_GCNN, SMALL_GCNN | {"conv_channels": 0}])
+def test_padding_and_other_utterances_change_nothing(small):
+    network = new(small)
     lengths, features = torch.tensor([100, 37, 12, 1, 0]), noise(5, 100, 12)
     features *= (torch.arange(100) < lengths[:, None])[..., None]
     together = network(features, frames := (lengths + 2) // 3)
@@ -65,26 +73,39 @@ def test_attention_tells_left_from_right(network):
     )
 
 
-def test_the_seed_alone_gives_the_first_weights(network):
-    other = build_network(DESCRIPTION | SMALL_CONFORMER)
-    other.initialise(torch.Generator().manual_seed(0))
-    torch.testing.assert_close(other.state_dict(), network.state_dict(), rtol=0, atol=0)
+@pytest.mark.parametrize("layers", range(1, 10))
+def test_a_gcnn_runs_each_block_once_and_the_middle_ones_at_half_the_rate(layers):
+    network, seen = new(SMALL_GCNN | {"num_hidden_layers": layers}), []
+    for number, block in enumerate(network.layers):
+        block.register_forward_pre_hook(lambda _, given, at=number: seen.append((at, given[0].shape[1])))
+    assert network(noise(1, 21, 12), torch.tensor([7])).shape[1] == 7
+    numbers, frames = zip(*seen, strict=True)
+    assert numbers == tuple(range(layers)) and frames == frames[::-1] and frames[0] == 7
+    assert frames.count(4) == [0, 0, 1, 2, 1, 2, 3, 4, 3][layers - 1]
+
+
+@both
+def test_the_seed_alone_gives_the_first_weights(small):
+    network = new(small)
+    torch.testing.assert_close(new(small).state_dict(), network.state_dict(), rtol=0, atol=0)
     assert (
         network.layers[2].nearby.filters.any() and "layers.2.nearby.filters" not in network.hidden_matrices()
     )
 
 
-def test_a_pass_reads_nothing_back():
-    job = made_up_job(Options(**SMALL_CONFORMER), Device("meta"), 120)
+@both
+def test_a_pass_reads_nothing_back(small):
+    job = made_up_job(Options(**small), Device("meta"), 120)
     count = count_of(
         lambda: job.network(job.minibatch.features, job.minibatch.output_frames).sum().backward()
     )
     assert count.launches and not count.read_back
 
 
-def test_a_broken_run_gives_the_same_bits_and_its_onnx_file_takes_any_length(project):
-    own = {name: str(value) for name, value in SMALL_CONFORMER.items() if name != "model"}
-    project.options |= {"model": "conformer", "model_options": own, "num_epochs": 1, "precision": "fp32"}
+@both
+def test_a_broken_run_gives_the_same_bits_and_its_onnx_file_takes_any_length(project, small):
+    own = {name: str(value) for name, value in small.items() if name != "model"}
+    project.options |= {"model": small["model"], "model_options": own, "num_epochs": 1, "precision": "fp32"}
     project.options |= {"search": "greedy", "lm_weights": None, "test": None}
     project.run_here()
     project.run_here(exp="exp/broken", exit_stage=1)
@@ -93,7 +114,7 @@ def test_a_broken_run_gives_the_same_bits_and_its_onnx_file_takes_any_length(pro
         read_model(project.exp.with_name(name) / "final.safetensors") for name in ("tiny", "broken")
     )
     np.testing.assert_equal(one.tensors, other.tensors)
-    assert one.fields["network"].items() >= SMALL_CONFORMER.items()
+    assert one.fields["network"].items() >= small.items()
     # It compares the file with torch, at other lengths than it was traced at.
     export_model(project.exp, project.directory / "exported", onnx=True)
 
