@@ -52,7 +52,11 @@ def main(arguments: list[str]) -> int:
             return "".join(ctm_lines(transcript.id, transcript.timed_words, confidences=False))
         return format_transcript(transcript, given.format)
 
-    own = {name: value for name in ("cores", "use_gpu") if (value := getattr(given, name)) is not None}
+    own = {
+        name: value
+        for name in ("words", "boost", "cores", "use_gpu")
+        if (value := getattr(given, name)) is not None
+    }
     transcriber = Transcriber(given.model, **model_flags(given), **own)
     with _progress_bar() as (bar, progress):
         wanted = {"times": given.format != "text", "nbest": given.nbest or 0, "progress": progress}
@@ -142,6 +146,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--nbest", type=int, metavar="N", help="give up to N readings, as text or json")
     add("-o", "--output-dir", type=Path, metavar="DIR", help="write a file for each recording there")
     add("--overwrite", action="store_true", help="replace files that are in the output folder")
+    add("--words", type=Path, metavar="FILE", help="words or phrases to add or favour, one on each line")
+    add("--boost", type=float, metavar="X", help="how many times as likely those become (default: 10)")
     add("--cores", type=_cores, default="all", metavar="N", help="the most cores to use (default: all)")
     add(
         "--use-gpu",
@@ -173,6 +179,8 @@ def _check_flags(parser: argparse.ArgumentParser, given: argparse.Namespace) -> 
         parser.error("--nbest should be 1 or more.")
     if given.nbest and given.format not in ("text", "json"):
         parser.error(f"{given.format} has no place for --nbest. Give --format text or json.")
+    if given.boost is not None and not given.words:
+        parser.error("--boost is for the words of a list. Add --words FILE.")
     if lists := list(filter(is_list, given.audio)):
         parser.error(f"{lists[0]} is a list. Give its audio files, or add it to the experiment's test=.")
 

@@ -72,7 +72,7 @@ class Lattice:
         after = self._totals(-costs, np.maximum, backwards=True)
         with np.errstate(invalid="ignore"):
             detours = after[self.links["source"]] - (after[self.links["target"]] - costs)
-        return np.nan_to_num(detours, nan=np.inf, posinf=np.inf)
+        return np.where(np.isnan(detours), np.inf, detours)
 
     def _totals(self, scores: Array, combine: np.ufunc, *, backwards: bool = False) -> Array:
         """For each node, over the ways to it from the start, or from it to the end."""

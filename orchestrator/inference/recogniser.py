@@ -76,7 +76,7 @@ class Recogniser:
         except KorchError as error:
             if use_gpu != "optional":
                 raise
-            warn(f"going on without a GPU, because {error}")
+            warn(f"{error} Going on without it.")
             return False
         return True
 
@@ -91,7 +91,7 @@ class Recogniser:
                 return _scored(*self._on_gpu, batches)
         except (DeviceBusyError, DeviceLostError, DeviceUnusableError, OutOfMemoryError) as error:
             raise KorchError(
-                f"the GPU failed: {str(error).rstrip('.')}. --use-gpu no leaves it out."
+                f"the GPU failed: {str(error).rstrip('.')}. To leave it out, add --use-gpu no."
             ) from None
 
     def _score_and_search(self, batches: list[Batch]) -> list[tuple[Any, list[Recognised]]]:

@@ -33,6 +33,7 @@ from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recogniser import Batch, Recogniser
 from orchestrator.inference.recordings import BLOCK_SECONDS, Piece, Recording, SpeechFeatures
 from orchestrator.inference.transcript import Segment, Transcript
+from orchestrator.inference.word_list import favour
 from orchestrator.inference.workers import JOB_SECONDS, UseGpu
 from orchestrator.registry import NETWORKS
 from orchestrator.runtime.worker_state import cpu_worker
@@ -53,6 +54,8 @@ class Transcriber:
         fbank_config: AnyPath | None = None,
         trust_code: bool = False,
         graph: AnyPath | None = None,
+        words: AnyPath | Iterable[str] | None = None,
+        boost: float = 10,
         cores: int = 1,
         use_gpu: UseGpu = "no",
     ) -> None:
@@ -61,6 +64,7 @@ class Transcriber:
         A model that was trained on ready-made features needs the Kaldi config that made them, to read audio.
         One of a user's own module needs `trust_code`, since that module is imported.
         A chain directory needs Kaldi's `graph` directory, unless it has one of that name.
+        `words` is a file of words and phrases, or its lines. They are added, and favoured by `boost`.
         """
         if cores < 1 or use_gpu not in get_args(UseGpu):
             raise KorchError(f"give cores of 1 or more, and use_gpu as one of {', '.join(get_args(UseGpu))}.")
@@ -70,6 +74,12 @@ class Transcriber:
         self._has_named_features = bool(mfcc_config or fbank_config)
         self._model.require_trust(trust_code)
         self._searcher = self._model.search.open(self._model.graph)
+        if words is not None:
+            # It goes with this object.
+            self._favouring = tempfile.TemporaryDirectory(prefix="korch-")
+            listed = Path(words) if isinstance(words, str | os.PathLike) else words
+            favour(self._model, listed, boost, Path(self._favouring.name))
+            self._searcher = self._model.search.open(Path(self._favouring.name))
         with cpu_worker() as worker:
             self._network, self._description = worker.trained_network(self._model.network)
         # Only the frame shift is taken from the stand-in, where the features are ready-made.

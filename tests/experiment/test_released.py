@@ -1,12 +1,14 @@
 """What version 1 of the formats stored opens whole."""
 
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from orchestrator.decode.kept_words import KeptWords
 from orchestrator.errors import KorchError
 from orchestrator.inference import Transcriber, export_model
 from orchestrator.monitor.report import render_report
@@ -84,6 +86,19 @@ def test_no_kind_of_export_needs_kaldiio():
     found = transcribe_without_kaldiio(*calls)
     assert found[: len(expected)] == expected
     assert [key for key, *_ in found[len(expected) :]] == ["quincy-11"] * 7
+
+
+@pytest.mark.parametrize("objective", ["ctc", "lfmmi"])
+def test_an_export_takes_a_new_word_by_its_phones_or_by_its_sound(objective):
+    model, data = f"export/{objective}", OBJECTIVES[objective]["test"]
+    (word, count), *_ = Counter(
+        word for each in Transcriber(model).data_dir(data) for word in each.words
+    ).most_common()
+    phones = " ".join(KeptWords(Path(model, "graph")).entries()[word][0])
+    for sounds in [word.lower(), *[phones] * (objective == "lfmmi")]:
+        found = Transcriber(model, words=[f"New\t{sounds}"], boost=100).data_dir(data)
+        words = Counter(word for each in found for word in each.words)
+        assert words["New"] >= count and word not in words
 
 
 @each_objective

@@ -239,9 +239,38 @@ def test_a_gpu_gets_a_process_of_its_own_and_is_done_without_if_it_fails(
         )
         assert list(Transcriber(trained.exp, cores=2, use_gpu="optional").files(talks)) == expected
     assert int((tmp_path / "cuda").read_text()) != os.getpid()
-    assert capfd.readouterr().err.count("going on without a GPU") == 1
+    assert capfd.readouterr().err.count("Going on without it") == 1
     with pytest.raises(KorchError, match="driver is too old"):
         list(Transcriber(trained.exp, use_gpu="yes").files(talks))
+
+
+def test_listed_words_come_out_of_an_export_that_lacks_them(trained, transcriber, tmp_path, capfd):
+    export_model(trained.exp, tmp_path / "out")
+    (tmp_path / "words").write_text("\ufeff7th\tseven\r\n\r\nfive six\r\n")
+    paths = clips(trained, "linda")
+    transcribe.main(
+        [str(tmp_path / "out"), *map(str, paths), "--words", str(tmp_path / "words"), "--boost=30"]
+    )
+    found, plain = (
+        capfd.readouterr().out.split(),
+        [word for each in transcriber.files(paths) for word in each.words],
+    )
+    assert found.count("7th") >= plain.count("SEVEN") > 0 == found.count("SEVEN") and "five" not in found
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["one", "\u4e2d"], "words:2: the model cannot tell how '\u4e2d' is said"),
+        (["a b\tone"], "words:1: only a single word"),
+        (["", " "], "the list is empty"),
+        (["one " * 99], "over 200 characters"),
+        (["one"] * 10_001, "words:10001: the list has over"),
+    ],
+)
+def test_a_bad_list_of_words_is_explained(trained, lines, message):
+    with pytest.raises(KorchError, match=message):
+        Transcriber(trained.exp, words=lines)
 
 
 def test_the_callers_torch_is_left_as_it_was(trained):

@@ -32,9 +32,15 @@ def test_kaldis_model_gives_kaldis_word_times_from_features_and_from_audio(kaldi
     np.testing.assert_allclose([span for each in found for span in each.times], theirs, atol=0.011)
 
     audio = an4 / read_table(an4 / "data/test_hires/wav.scp", str)[found[0].id]
-    (heard,) = Transcriber("out").files(audio, times=True)
+    (heard,) = Transcriber("out").files(audio, times=True, nbest=5)
     assert heard.words == found[0].words
     np.testing.assert_allclose(heard.times, found[0].times, atol=0.1)
+    assert len(heard.nbest) == 5 and 0.5 < max(heard.confidences) <= 1
+    other = next(word for words, _ in heard.nbest for word in words if word not in heard.words)
+    (favoured,) = Transcriber("out", words=[other], boost=1e4).files(audio, times=True)
+    assert other in favoured.words
+    with pytest.raises(KorchError, match="can only favour single words that it has"):
+        Transcriber("out", words=["KORCH"])
     with pytest.raises(KorchError, match=r"ready-made features.*--mfcc-config"):
         list(Transcriber("exp/nnet").files(audio))
     with pytest.raises(KorchError, match="have 13 dimensions, and the model takes 40"):
