@@ -14,9 +14,8 @@ import numpy as np
 from orchestrator.base.tensors import Array
 from orchestrator.decode.lattice import SENTENCE_END_LABEL
 
-# The share of the costs, on the language model's scale, that counts. Frames are not independent.
-POSTERIOR_SCALE = 0.5
-_MISFIT_WEIGHT = 0.1
+# More makes a model of a large vocabulary rank its words worse, as its lattice already has their rivals.
+_MISFIT_WEIGHT = 0.03
 _NEGLIGIBLE = 1e-6
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
-from orchestrator.decode.confidence import POSTERIOR_SCALE, Named, confidence, named_words, word_posteriors
+from orchestrator.decode.confidence import Named, confidence, named_words, word_posteriors
 from orchestrator.decode.favoured import Favoured
 from orchestrator.decode.lattice import Lattice, weighed
 from orchestrator.decode.nbest import Alternative, cheapest_readings, different
@@ -148,7 +148,8 @@ class Searcher:
             links, link_costs = lattice.links, self._weighed(lattice, weights)
             paths = lattice.best_paths([weights.lm_weight], [self._penalty(weights)])
             if times:
-                posteriors = lattice.posteriors(link_costs * self._posterior_scale(weights))
+                # As in Kaldi, a large LM weight stands for a small acoustic scale.
+                posteriors = lattice.posteriors(link_costs / max(weights.lm_weight, 1.0))
             others = self._readings(lattice, weights, nbest)
             for number, (path,) in enumerate(paths):
                 found = Recognised(list(filter(None, self._words_of(path))), [], [], [])
@@ -227,9 +228,6 @@ class Searcher:
 
     def _weighed(self, lattice: Lattice, weights: Weights) -> Array:
         return weighed(lattice.links, np.float64(weights.lm_weight), np.float64(self._penalty(weights)))
-
-    def _posterior_scale(self, weights: Weights) -> float:
-        return POSTERIOR_SCALE / max(weights.lm_weight, 1.0)
 
     def _search(
         self, costs: Sequence[Array], weights: Weights, *, keeps_others: bool, widening: float = 1

@@ -105,7 +105,7 @@ def test_confidence_falls_for_a_word_with_a_rival_and_for_one_that_fits_badly(tm
     assert [each.words for each in found] == [["AB", "D", "AB"]] * 2 + [[], ["AB", "D", "AB"]]
     assert found[0].confidences == pytest.approx([1, 1, 1], abs=0.01)
     assert found[1].confidences == pytest.approx([1, 1, 0.5], abs=0.01)
-    assert found[3].confidences[2] < 0.7 < found[3].confidences[1]
+    assert found[3].confidences[2] < 0.9 < found[3].confidences[1]
     assert found[1] == recognise(searcher, tied, times=True)
 
 
@@ -114,7 +114,7 @@ def test_a_spelt_word_is_no_rival_of_the_known_one_and_is_unsure_if_a_letter_is(
     assert min(recognise(searcher, scores, times=True).confidences) > 0.99
     scores[6] = np.maximum(scores[6], said("n")[0])
     sure, unsure = recognise(searcher, scores, times=True).confidences
-    assert 0.4 < unsure < 0.9 < sure
+    assert 0.4 < unsure < 0.95 < sure
 
 
 def test_a_greedy_word_is_as_sure_as_its_least_sure_frame(tmp_path):
