@@ -38,12 +38,13 @@ class Whisper128(Whisper):
 class Wav2Vec2(_Fixed):
     """The samples themselves, with a mean of 0 and a variance of 1 in each utterance."""
 
-    defaults = {"frequency_mask": 0.0}
+    defaults = {"frequency_mask": 0.0, "perturbation": 0.0}
     normalises = True
 
     def check(self, options: Options) -> None:
-        if options.frequency_mask:
-            raise KorchError(f"feature_type={options.feature_type} has no frequencies. Set frequency_mask=0.")
+        for name in self.defaults:
+            if getattr(options, name):
+                raise KorchError(f"feature_type={options.feature_type} has no frequencies. Set {name}=0.")
 
     def dim(self, config: FeatureConfig) -> int:
         return FRAME_SAMPLES

@@ -258,6 +258,8 @@ def test_a_changed_folder_stops_a_resumed_run(trained, tmp_path):
 def test_the_encoders_defaults_win_over_those_fitted_for_other_networks(trained):
     with chdir(trained.directory):
         options = Run(resolve_options({"train": "data/train", "model": "hf:encoder"})).options
+        greedy = Run(resolve_options({"train": "data/train", "model": "hf:encoder", "search": "greedy"}))
+    assert greedy.options.objective == "ctc"
     assert (options.num_jobs_final, options.minibatch_size, options.frame_subsampling_factor) == (1, 8, 2)
     assert (options.objective, options.cmvn, options.feature_type) == ("lfmmi", "none", "whisper")
     assert options.initial_effective_lrate == 0.003 and options.num_epochs > 10
@@ -292,6 +294,7 @@ def test_what_cannot_work_is_refused_with_the_options(tmp_path, monkeypatch):
     save_encoder("wav2vec2", tmp_path)
     refused("Set feature_type=wav2vec2", feature_type="fbank")
     refused("Set frequency_mask=0", frequency_mask=0.1)
+    refused("Set perturbation=0", perturbation=1)
     refused("Set it to none", cmvn="speaker")
     refused("Set it to 2", frame_subsampling_factor=3)
     refused("no commit", "us/tiny", model_revision="main")

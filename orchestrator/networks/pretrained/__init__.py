@@ -42,8 +42,8 @@ class PretrainedOptions(WidthOptions):
 
 class PretrainedSpec(NetworkSpec):
     module, sections = "orchestrator.networks.pretrained.network:Pretrained", (PretrainedOptions,)
+    best_objective, is_pretrained = "lfmmi", True
     defaults = {
-        "objective": "lfmmi",
         "cmvn": "none",
         "frame_subsampling_factor": 2,
         "hidden_dim": 256,
@@ -93,8 +93,6 @@ class PretrainedSpec(NetworkSpec):
                 f"Set feature_type={encoder.feature_type}."
             )
         return {
-            # Once it is named, its own defaults apply too.
-            "objective": options.objective,
             "feature_type": encoder.feature_type,
             "model_revision": encoder.revision,
             "frozen_layers": int(_FROZEN_SHARE * encoder.layers),
