@@ -259,7 +259,9 @@ def test_the_encoders_defaults_win_over_those_fitted_for_other_networks(trained)
     with chdir(trained.directory):
         options = Run(resolve_options({"train": "data/train", "model": "hf:encoder"})).options
         greedy = Run(resolve_options({"train": "data/train", "model": "hf:encoder", "search": "greedy"}))
+        longer = Run(resolve_options({"train": "data/train", "model": "hf:encoder", "num_epochs": 300}))
     assert greedy.options.objective == "ctc"
+    assert longer.options.samples_per_iter > 5 * options.samples_per_iter
     assert (options.num_jobs_final, options.minibatch_size, options.frame_subsampling_factor) == (1, 8, 2)
     assert (options.objective, options.cmvn, options.feature_type) == ("lfmmi", "none", "whisper")
     assert options.initial_effective_lrate == 0.003 and options.num_epochs > 10

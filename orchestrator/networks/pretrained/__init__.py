@@ -101,16 +101,18 @@ class PretrainedSpec(NetworkSpec):
 
     def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
         hours = speech.hours
-        epochs = round(max(2, 3.5 * hours**-0.25, min(1 / hours, 30)))
+        fitted = {"num_epochs": round(max(2, 3.5 * hours**-0.25, min(1 / hours, 30)))}
         # Jobs side by side take fewer steps in sequence, which only many hours can spare.
         jobs = min(max(1, int(math.sqrt(hours))), 8)
-        ramp = {"num_jobs_initial": math.ceil(jobs / 4), "num_jobs_final": jobs}
-        frames = epochs * len(options.speeds) * hours * _FRAMES_IN_AN_HOUR / jobs / _ITERATIONS
-        return {
-            "num_epochs": epochs,
-            "samples_per_iter": int(round(min(max(5000, frames), 1e6), -3)),
-            **(ramp if ramp.keys().isdisjoint(chosen) else {}),
-        }
+        if (
+            (ramp := {"num_jobs_initial": math.ceil(jobs / 4), "num_jobs_final": jobs})
+            .keys()
+            .isdisjoint(chosen)
+        ):
+            fitted |= ramp
+        own = options.model_copy(update={name: value for name, value in fitted.items() if name not in chosen})
+        frames = own.num_epochs * len(own.speeds) * hours * _FRAMES_IN_AN_HOUR / own.num_jobs_final
+        return fitted | {"samples_per_iter": int(round(min(max(5000, frames / _ITERATIONS), 1e6), -3))}
 
     def standalone(
         self, description: Mapping[str, Any], weights: Mapping[str, "Array"]
