@@ -23,8 +23,6 @@ class NetworkSpec(Part):
     """The `Network`, as `module:Class`. Its description has the options of the group `network`."""
     best_objective: str | None = None
     """What it trains with if the user names none, and the corpus allows."""
-    is_pretrained = False
-    """If so, a few minutes of speech are enough for that objective."""
 
     def network_class(self) -> "type[Network]":
         found: type[Network] = pkgutil.resolve_name(self.module)

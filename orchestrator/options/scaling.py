@@ -31,7 +31,8 @@ def size_for(speech: Speech) -> dict[str, Any]:
 
 def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> dict[str, Any]:
     """What is `chosen` counts for the options that follow from it."""
-    hours, fitted = speech.hours, {}
+    hours = speech.hours
+    fitted: dict[str, Any] = {}
 
     def settle(name: str, value: float) -> float:
         fitted[name] = value

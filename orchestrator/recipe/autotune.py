@@ -101,10 +101,10 @@ def _with_best_parts(
     options: ResolvedOptions, speech: Speech, lexicon: Lexicon
 ) -> tuple[ResolvedOptions, dict[str, str]]:
     """The network and the objective that learn most, as far as they go with what the user has set."""
-    is_enough = speech.hours >= _FEWEST_HOURS and not options.init_model
-    model = _BEST_NETWORK if is_enough and "model" not in options.chosen else options.model
-    is_enough |= NETWORKS[model].is_pretrained and not options.init_model
-    objective = is_enough and len(lexicon.units) <= _MOST_UNITS and NETWORKS[model].best_objective
+    model = (
+        _BEST_NETWORK if speech.hours >= _FEWEST_HOURS and "model" not in options.chosen else options.model
+    )
+    objective = len(lexicon.units) <= _MOST_UNITS and NETWORKS[model].best_objective
     if options.egs_dir and (theirs := read_facts(Experiment(lender_of(options.egs_dir)))):
         objective = theirs["objective"]
     wanted = {"objective": objective or options.objective, "model": model}

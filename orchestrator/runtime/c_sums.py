@@ -78,8 +78,8 @@ def sum_denominator(scores: Tensor, counts: Sequence[int], graph: Sequence[Tenso
         likelihoods[:, :, :used] = scores[rows, :frames].exp().permute(1, 2, 0)
         scratch = scores.new_empty(_scratch(frames, states), lanes)
         sums, shares = torch.zeros(lanes, dtype=torch.float64), torch.zeros_like(likelihoods)
-        given = frames, num_pdfs, states, lengths, likelihoods, *graph
-        _call(_library(lanes).denominator, *given, scratch, sums, shares)
+        sizes = frames, num_pdfs, states
+        _call(_library(lanes).denominator, *sizes, lengths, likelihoods, *graph, scratch, sums, shares)
         log_sums[rows], posteriors[rows, :frames] = sums[:used], shares[:, :, :used].permute(2, 0, 1)
     return log_sums, posteriors
 

@@ -48,7 +48,7 @@ class Preflight:
             return
         if opens_audio:
             self.fit = fit_options(
-                options, train, self.feature_config, self.words and self.words.lexicon, uses_gpus
+                options, train, self.feature_config, self.words.lexicon if self.words else None, uses_gpus
             )
             options = self.fit.options
         with self.problems.noting():

@@ -1,14 +1,22 @@
 # Not tuned; see README.md.
 base: mini_librispeech
-model: tdnnf
-hidden_dim: 1536
-bottleneck_dim: 256
+hidden_dim: 512
 num_hidden_layers: 16
-minibatch_size: 32
+conv_channels: 64
+minibatch_size: 16
+initial_effective_lrate: 0.002
+final_effective_lrate: 0.00004
+num_epochs: 60
+num_jobs_initial: 1
+num_jobs_final: 1
+# Shorter jobs would leave the card waiting for the checkpoints.
+samples_per_iter: 1400000
 # The small recipe saves on these for a CPU's sake.
 frame_subsampling_factor: 3
 phone_lm_order: 4
 min_biphone_count: 100
-# Four jobs share an epoch, so they can be no longer. Shorter ones would leave a card waiting for the merge.
-samples_per_iter: 1400000
-num_epochs: 20
+# Nine times the weights overfit sooner.
+weight_decay: 0.3
+time_mask: 0.2
+frequency_mask: 0.3
+dropout: 0.2

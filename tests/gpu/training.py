@@ -121,7 +121,7 @@ class ChainProject(Project):
 
 def open_recipe(directory, objective):
     # Short jobs, so that there are enough iterations to kill one in the middle.
-    options = {"objective": objective, "model": "tdnnf", "samples_per_iter": 200_000}
+    options = {"objective": objective, "num_epochs": 9, "samples_per_iter": 200_000}
     return open_project(directory, recipe="mini_librispeech", **options)
 
 

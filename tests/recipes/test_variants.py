@@ -43,7 +43,7 @@ def test_a_fault_names_the_file_that_has_it(recipes, base, message):
 def test_another_objective_or_network_drops_the_recipes_options_for_its_own(tmp_path):
     given = {"recipe": "mini_librispeech", "exp": tmp_path / "exp"}
     ctc = resolve_options({**given, "objective": "ctc"})
-    assert (ctc.model, ctc.hidden_dim, ctc.phone_lm_order, ctc.bottleneck_dim) == ("tdnn", 384, 4, 64)
+    assert (ctc.model, ctc.hidden_dim, ctc.phone_lm_order) == ("gcnn", 224, 4)
     assert resolve_options({**given, "model": "tdnn"}).phone_lm_order == 3
     with pytest.raises(KorchError, match="phone_lm_order=2 has no meaning with objective=ctc"):
         resolve_options({**given, "objective": "ctc", "phone_lm_order": 2})

@@ -42,7 +42,7 @@ class PretrainedOptions(WidthOptions):
 
 class PretrainedSpec(NetworkSpec):
     module, sections = "orchestrator.networks.pretrained.network:Pretrained", (PretrainedOptions,)
-    best_objective, is_pretrained = "lfmmi", True
+    best_objective = "lfmmi"
     defaults = {
         "cmvn": "none",
         "frame_subsampling_factor": 2,
