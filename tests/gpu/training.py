@@ -26,7 +26,6 @@ CPU_BYTES = {"train-clean-5": 500_000, "dev-tune": 60_000, "dev-clean-2": 60_000
 CPU_OPTIONS = {
     "speeds": 1,
     "hidden_dim": 32,
-    "bottleneck_dim": 8,
     "num_hidden_layers": 2,
     "num_epochs": 5,
     "samples_per_iter": 2500,
