@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +10,7 @@ from typing import Any
 
 from orchestrator.base.console import warn
 from orchestrator.base.files import PARTIAL_SUFFIX, digest_file, read_record, require_unused, write_record
+from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
@@ -16,7 +18,7 @@ from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
 from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
-from orchestrator.features.kinds import kind_of_model, mismatch
+from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
 from orchestrator.inference.onnx_file import write_onnx
 from orchestrator.inference.sherpa import SHERPA_FOLDER, write_for_sherpa
@@ -50,6 +52,14 @@ class Model:
     def feature_kind(self) -> Kind | None:
         stored = read_model(self.network)
         return kind_of_model(stored.fields["network"], stored.tensors)
+
+    def check_feature_kind(self, name: Path, data: Path, utterances: Sequence[Utterance]) -> None:
+        """Of the ready-made features in `data`, for which the user has named no config."""
+        if unlike := mismatch(self.feature_kind(), kind_of_features(sample_features(utterances))):
+            raise KorchError(
+                f"{data}: it seems that {name} {unlike}. Make them with the training data's config. "
+                "If that is done, name it with --mfcc-config or --fbank-config."
+            )
 
     def feature_config(self, name: Path) -> FeatureConfig:
         """For reading audio. `name` is what the user calls the model."""

@@ -26,7 +26,6 @@ from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.given import index_given
-from orchestrator.features.kinds import kind_of_features, mismatch, sample_features
 from orchestrator.features.store import gather
 from orchestrator.inference.folders import find_recordings
 from orchestrator.inference.model import AnyPath, find_model
@@ -125,17 +124,12 @@ class Transcriber:
         """A Kaldi data directory, in the order of its ids, exactly as the experiment would decode it."""
         recogniser = self._recogniser(times, nbest)
         utterances = read_data_dir(Path(path), needs_text=False)
-        if utterances[0].features:
-            NETWORKS[self._description["model"]].check_ready_made(str(path))
         if not utterances[0].features:
             self._model.feature_config(self._name)
-        elif not self._has_named_features and (
-            unlike := mismatch(self._model.feature_kind(), kind_of_features(sample_features(utterances)))
-        ):
-            raise KorchError(
-                f"{Path(path, 'feats.scp')}: it seems that {self._name} {unlike}. Make them with the "
-                "training data's config. If that is done, name it with --mfcc-config or --fbank-config."
-            )
+        else:
+            NETWORKS[self._description["model"]].check_ready_made(str(path))
+            if not self._has_named_features:
+                self._model.check_feature_kind(self._name, Path(path, "feats.scp"), utterances)
         ivectors = [Path(online_ivector_dir)] if online_ivector_dir else []
         if bool(ivectors) != bool(self._description.get("ivector_dim")):
             fix = (

@@ -22,7 +22,6 @@ from orchestrator.decode.symbols import TOKENS_FILE, read_symbols
 from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
-from orchestrator.features.kinds import kind_of_features, mismatch, sample_features
 from orchestrator.features.store import FeatureSet, gather
 from orchestrator.inference.alignment.boundaries import Refiner, cepstra_of_audio, cepstra_of_features
 from orchestrator.inference.alignment.draft import Draft
@@ -154,12 +153,8 @@ class Aligner:
     def _check_features(self, path: Path, utterances: Sequence[Utterance]) -> None:
         if not all(each.features for each in utterances):
             self._model.feature_config(self._name)
-        given, trained = kind_of_features(sample_features(utterances)), self._model.feature_kind()
-        if not self._has_named_features and (unlike := mismatch(trained, given)):
-            raise KorchError(
-                f"{path}: it seems that {self._name} {unlike}. Make them with the training data's config. "
-                "If that is done, name it with --mfcc-config or --fbank-config."
-            )
+        if not self._has_named_features:
+            self._model.check_feature_kind(self._name, path, utterances)
 
     @property
     def _kind_of_ready_made(self) -> str | None:
