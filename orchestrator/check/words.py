@@ -223,7 +223,7 @@ def _check_coverage(
         unknown -= recased
     if unknown.total() > _HIGH_OOV_RATE * counts.total():
         shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
-        problem = f"are not in {source}, so most or all will be missed, such as {shown}"
+        problem = f"are not in {source}, so many or all will be missed, such as {shown}"
         report(
             "high-oov-rate", unknown, f"{problem}. Give an lm or lm_text, and any lexicon, with more words."
         )
@@ -242,6 +242,12 @@ def _check_derived_alphabet(options: Options, inputs: Inputs, problems: Problems
                     f"{utterance.id} has {describe_character(min(held))}, which becomes a unit. Remove it."
                 )
                 problems.warn("odd-character", *place_of(utterance), problem)
+    if any(map(str.isalpha, letters)) and (digits := set(filter(str.isdecimal, letters))):
+        first = next(
+            each for each in train if any(map(digits.intersection, filterfalse(is_marker, each.words)))
+        )
+        problem = f"{first.id} has digits, which become units. Unless that is meant, spell the numbers out."
+        problems.warn("digits", *place_of(first), problem)
     advice = []
     if options.text_case == "keep" and any(each.isupper() and each.lower() in letters for each in letters):
         advice.append(("capitals beside small letters", "text_case=lower"))

@@ -26,6 +26,7 @@ def main(arguments: list[str]) -> int:
     if given.misfits and given.misfits.exists() and not _is_list_of_misfits(given.misfits):
         raise InputError(given.misfits, None, "it exists, and is no list of misfits. Give another name.")
     # Imported late, so that --help needs no torch.
+    from orchestrator.corpus.sources import AUDIO_SUFFIXES
     from orchestrator.inference import Aligner, format_textgrid
     from orchestrator.inference.alignment.aligner import CLIP_SECONDS
     from orchestrator.inference.alignment.inputs import read_text
@@ -33,6 +34,8 @@ def main(arguments: list[str]) -> int:
     from orchestrator.inference.alignment.segments import segments_of, write_cut
     from orchestrator.inference.writers import ctm_lines
 
+    if given.text and given.text.suffix.lower() in AUDIO_SUFFIXES:
+        raise InputError(given.text, None, "it is audio. Give the recording first, and then its transcript.")
     flags = {name: value for name, value in model_flags(given).items() if name != "graph"}
     aligner = Aligner(given.model, lexicon=given.lexicon, **flags)
     alignments = [aligner.file(given.data, read_text(given.text))] if given.text else aligner.data(given.data)

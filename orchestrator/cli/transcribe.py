@@ -5,12 +5,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import compress, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import Progress
 
+from orchestrator.base.console import warn
 from orchestrator.base.files import write_text
 from orchestrator.cli.flags import add_model_flags, is_list, model_flags
 from orchestrator.errors import KorchError
@@ -46,8 +48,11 @@ def main(arguments: list[str]) -> int:
         recordings = find_recordings(given.audio)
         names = output_names(recordings, suffix)
     targets = _targets(given, names)
+    due = [not (given.skip_existing and os.path.lexists(target)) for target in targets] or repeat(True)
 
     def written(transcript: "Transcript") -> str:
+        if not transcript.words and given.format in ("srt", "vtt"):
+            warn(f"no words were heard in {transcript.id}, so it has no subtitles")
         if given.ctm:
             return "".join(ctm_lines(transcript.id, transcript.timed_words, confidences=False))
         return format_transcript(transcript, given.format)
@@ -62,15 +67,15 @@ def main(arguments: list[str]) -> int:
         wanted = {"times": given.format != "text", "nbest": given.nbest or 0, "progress": progress}
         if data:
             found = transcriber.data_dir(data, online_ivector_dir=given.online_ivector_dir, **wanted)
-            texts = (written(each) for each in found)
+            texts = (written(each) for each in compress(found, due))
         else:
-            paths = [each.path for each in recordings]
+            paths = [each.path for each in compress(recordings, due)]
             texts = (
                 written(each) for each in transcriber.files(paths, same_speaker=given.same_speaker, **wanted)
             )
         with closing(texts):
             if given.output_dir:
-                for target, text in zip(targets, texts, strict=True):
+                for target, text in zip(compress(targets, due), texts, strict=True):
                     write_text(target, text)
             else:
                 _print(_as_array(texts) if given.format == "json" else texts, bar)
@@ -85,8 +90,12 @@ def _targets(given: argparse.Namespace, names: list[Path]) -> list[Path]:
             )
         return []
     targets = [given.output_dir / name for name in names]
-    if not given.overwrite and (taken := next(filter(os.path.lexists, targets), None)):
-        raise KorchError(f"{taken} already exists. Give another --output-dir, or add --overwrite.")
+    if not (given.overwrite or given.skip_existing) and (
+        taken := next(filter(os.path.lexists, targets), None)
+    ):
+        raise KorchError(
+            f"{taken} already exists. Add --skip-existing or --overwrite, or give another folder."
+        )
     given.output_dir.mkdir(parents=True, exist_ok=True)
     return targets
 
@@ -145,7 +154,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--ctm", action="store_true", help="as --format ctm, without the confidences")
     add("--nbest", type=int, metavar="N", help="give up to N readings, as text or json")
     add("-o", "--output-dir", type=Path, metavar="DIR", help="write a file for each recording there")
-    add("--overwrite", action="store_true", help="replace files that are in the output folder")
+    existing = parser.add_mutually_exclusive_group().add_argument
+    existing("--overwrite", action="store_true", help="replace files that are in the output folder")
+    existing("--skip-existing", action="store_true", help="leave those, and do only the other recordings")
     add("--words", type=Path, metavar="FILE", help="words or phrases to add or favour, one on each line")
     add("--boost", type=float, metavar="X", help="how many times as likely those become (default: 10)")
     add("--cores", type=_cores, default="all", metavar="N", help="the most cores to use (default: all)")
@@ -179,6 +190,8 @@ def _check_flags(parser: argparse.ArgumentParser, given: argparse.Namespace) -> 
         parser.error("--nbest should be 1 or more.")
     if given.nbest and given.format not in ("text", "json"):
         parser.error(f"{given.format} has no place for --nbest. Give --format text or json.")
+    if (folder := given.output_dir) and folder.suffix == _SUFFIXES[given.format] and not folder.is_dir():
+        parser.error(f"--output-dir takes a folder. For one file, end the command with > {folder}")
     if given.boost is not None and not given.words:
         parser.error("--boost is for the words of a list. Add --words FILE.")
     if lists := list(filter(is_list, given.audio)):

@@ -28,6 +28,8 @@ _FORMATS = (
 _FIX = "Copy it again, or convert it to WAV, as `ffmpeg -i FILE -f wav - |` in wav.scp does."
 _DAMAGED = "the audio is cut short or damaged. Copy the file again."
 _MOST_SPOILT_FRAMES, _MOST_SPOILT_SHARE = 3, 0.02
+# A later one is a clock that has wrapped, or another programme's.
+_LATEST_START_SECONDS = 3600
 
 
 class Decoded:
@@ -92,6 +94,7 @@ def _decode(opener: _Opener, part: Part) -> Iterator[tuple[int, Samples]]:
     """Each block with its rate."""
     with _open(opener, part) as track:
         is_mp3, count, spoilt = track.codec_context.name.startswith("mp3"), 0, 0
+        yield from _silence_before(track)
         for number, packet in enumerate(track.container.demux(track)):
             try:
                 blocks = [(frame.rate, _samples(frame)) for frame in packet.decode()]
@@ -106,6 +109,16 @@ def _decode(opener: _Opener, part: Part) -> Iterator[tuple[int, Samples]]:
         is_stated = track.duration and (part.may_be_short or track.container.format.name == "flac")
         if is_stated and count < track.duration * track.time_base * track.rate - is_mp3 * MP3_SLACK_SAMPLES:
             raise AudioError(CUT)
+
+
+def _silence_before(track: Any) -> Iterator[tuple[int, Samples]]:
+    """A film's sound may start after its picture, and times count from the start of the film."""
+    if track.start_time is None or track.container.start_time is None:
+        return
+    late = track.start_time * track.time_base - track.container.start_time / av.time_base
+    count = round(late * track.rate) if late < _LATEST_START_SECONDS else 0
+    for first in range(0, count, track.rate):
+        yield track.rate, np.zeros((min(track.rate, count - first), track.channels), np.float32)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The options that the stages themselves read, and the class that holds a run's."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -286,10 +287,11 @@ class Options(StepOptions, SpeechOptions):
             if kind not in parts:
                 names = [name for other, name, _ in parts_for(self.objective) if other == kind]
                 names.sort(key=lambda name: name != default_of(kind, self.objective))
-                raise KorchError(
-                    f"{kind}={choice} does not go with objective={self.objective}. "
-                    f"Set {kind} to {' or '.join(names)}."
-                )
+                known = any(choice in registry for registry in REGISTRIES if registry.option == kind)
+                problem = f"does not go with objective={self.objective}" if known else "is unknown"
+                is_on_hub = kind == NETWORKS.option and re.fullmatch(r"[\w.-]+/[\w.-]+(?<!\.py)", choice)
+                advice = f"hf:{choice}, if it is on the hub" if is_on_hub else " or ".join(names)
+                raise KorchError(f"{kind}={choice} {problem}. Set {kind} to {advice}.")
             parts[kind].check(self)
         return self
 

@@ -386,3 +386,10 @@ def test_one_clip_with_two_transcripts_gets_a_warning(check):
     assert_problems(
         check("train.csv"), "warning shared-file train.csv:3 v has the audio of u, with other words"
     )
+
+
+def test_digits_among_letters_do_not_become_units_unnoticed(check):
+    write({"train.csv": "a|ja <noise2>\nb|ja 5\n"})
+    assert_problems(check("train.csv"), "warning digits train.csv:2 b has digits")
+    write({"train.csv": "a|1 2\nb|2 1\n"})
+    assert_problems(check("train.csv"))

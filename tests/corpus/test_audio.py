@@ -303,3 +303,14 @@ def test_raw_audio_is_refused_unless_a_pipe_reads_it(tmp_path):
     path.write_bytes(written("WAV"))
     assert read(path).rate == RATE
     assert estimate_seconds(Utterance("u", "s", (), f"sox -r 8000 {tmp_path}/a.raw -t wav - |")) == 2
+
+
+def test_a_films_sound_keeps_its_place_when_it_starts_after_the_picture(tmp_path):
+    with av.open(path := tmp_path / "late.mkv", "w") as file:
+        video = file.add_stream("mpeg4", rate=1, width=16, height=16)
+        sound = file.add_stream("pcm_f32le", rate=RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.float32(tone(seconds=1))[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = RATE, 5 * RATE // 2
+        file.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode(), *sound.encode(frame)])
+    samples = read(path).samples
+    assert len(samples) == 3.5 * RATE and np.flatnonzero(samples)[0] == pytest.approx(2.5 * RATE, abs=2)

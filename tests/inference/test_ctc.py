@@ -199,6 +199,11 @@ def test_each_recording_gets_its_subtitles_and_none_are_overwritten(trained, tal
     with pytest.raises(KorchError, match="3 recordings needs its own subtitles"):
         printed(capfd, trained, talks, "--format", "vtt")
     (tmp_path / "more/clip.srt").write_text("")
+    whole = (gone := tmp_path / "a talk.srt").read_text()
+    gone.unlink()
+    for _ in range(2):
+        printed(capfd, trained, talks, "--format", "srt", "-o", tmp_path, "--skip-existing")
+    assert gone.read_text() == whole and not (tmp_path / "more/clip.srt").read_text()
     printed(capfd, trained, clip, "--format", "srt", "-o", tmp_path / "more", "--overwrite")
     assert list(srt.parse((tmp_path / "more/clip.srt").read_text())) == cues
 

@@ -70,8 +70,10 @@ def test_a_wrong_name_says_what_there_is(write_module):
     ]:
         with pytest.raises(KorchError, match=re.escape(message)):
             initialised(wrong)
-    with pytest.raises(KorchError, match=r"deepspeech or package\.module:Class"):
+    with pytest.raises(KorchError, match=r"deepspeech or hf:NAME or package\.module:Class"):
         check_options({"model": "nets/mine.py"})
+    with pytest.raises(KorchError, match="Set model to hf:openai/whisper-tiny,"):
+        check_options({"model": "openai/whisper-tiny"})
 
 
 def test_a_class_that_is_not_there_shows_without_running_the_module(write_module):

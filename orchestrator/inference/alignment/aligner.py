@@ -38,8 +38,10 @@ from orchestrator.runtime.worker_state import cpu_worker
 from orchestrator.slots.worker import JobContext
 
 CLIP_SECONDS = 60
-"""Up to this much is aligned in one piece, and every word must be found in it."""
+"""Up to this much is aligned in one piece."""
 
+# In nats. A wrong word or two are still given times, but an unsaid sentence would push its neighbours aside.
+_SKIP_COST = 100.0
 _CLIPS_AT_ONCE = 32
 _MOST_WAITING = 2000
 _WORDS_SHOWN = 10
@@ -145,7 +147,7 @@ class Aligner:
         while (count := sum(len(each.units) for each in held)) <= most and (piece := next(rest, None)):
             held.append(piece)
         if sum(fewest_frames(each, outputs) for each in ways) <= count <= most:
-            found = best_path(ways, frames := joined(held), outputs, skips=False)
+            found = best_path(ways, frames := joined(held), outputs, skip_cost=_SKIP_COST)
         else:
             found, frames = Tracker(ways, outputs, self._step).follow(chain(held, rest))
         return Draft(words, ways, found, frames, outputs, self._step)

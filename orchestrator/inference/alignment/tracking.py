@@ -25,7 +25,7 @@ from orchestrator.inference.alignment.viterbi import (
 _WINDOW_SECONDS, _UNSETTLED_SECONDS = 30, 3
 # Fast speech has about 20 phones in a second.
 _WINDOW_UNITS = 30 * _WINDOW_SECONDS
-_ANCHOR_NATS = 40.0
+_ANCHOR_NATS, _SKIP_COST = 40.0, 20.0
 _WINDOWS_KEPT = 2
 _LONGEST_NGRAM, _MOST_HITS = 12, 100
 _DRIFT_UNITS = 50
@@ -79,7 +79,7 @@ class Tracker:
         words, outputs = self._words[first:word], self._outputs
         if sum(fewest_frames(each, outputs) for each in words) > end - start:
             return []
-        path = best_path(words, frames.cut(slice(start - offset, end - offset)), outputs, skips=False)
+        path = best_path(words, frames.cut(slice(start - offset, end - offset)), outputs)
         units = sum(len(each.units) for each in path)
         if outputs.unit_cost - sum(each.gain for each in path) / units > MISSING_UNIT_COST:
             return []
@@ -89,7 +89,9 @@ class Tracker:
         """From the word `first` on."""
         end = bisect_left(self._places, self._places[first] + _WINDOW_UNITS)
         ends_both = is_last and end >= len(self._words)
-        path = best_path(self._words[first:end], window, self._outputs, skips=True, is_open=not ends_both)
+        path = best_path(
+            self._words[first:end], window, self._outputs, skip_cost=_SKIP_COST, is_open=not ends_both
+        )
         path = [each._replace(word=first + each.word) for each in path]
         if not is_last:
             path = [each for each in path if each.end <= self._window - self._unsettled]

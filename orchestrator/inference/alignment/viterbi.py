@@ -16,8 +16,8 @@ from orchestrator.inference.alignment.frames import PAUSE, Frames, Outputs
 Ways = Sequence[tuple[int, ...]]
 """The units of each way to say a word."""
 
-# In nats: to begin speech that has no text, and to pass over any number of words.
-EXTRA_SPEECH_COST, _SKIP_COST = 10.0, 20.0
+# In nats: to begin speech that has no text.
+EXTRA_SPEECH_COST = 10.0
 MISSING_UNIT_COST = 6.0
 """Words that trail the free path by more than this for each unit were hardly said."""
 # These settle ties, in favour of a pause and of the nearer word.
@@ -77,14 +77,22 @@ class _Graph:
 
 
 def best_path(
-    words: Sequence[Ways], frames: Frames, outputs: Outputs, *, skips: bool, is_open: bool = False
+    words: Sequence[Ways],
+    frames: Frames,
+    outputs: Outputs,
+    *,
+    skip_cost: float | None = None,
+    is_open: bool = False,
 ) -> list[Found]:
-    """Without `skips`, the frames must be enough for all words. An open path may stop anywhere."""
+    """An open path may stop anywhere.
+
+    `skip_cost` is for passing over any number of words. Without one, the frames must be enough for all.
+    """
     graph = _Graph(words, outputs)
     first, later = (np.take(frames.scores[:, :, part], graph.units, 1) for part in (0, 1))
     first -= np.float32(EXTRA_SPEECH_COST) * graph.is_extra
     later[:, graph.units == outputs.any_speech] -= _FREE_FRAME_COST
-    table = _forward(graph, first, later, skips)
+    table = _forward(graph, first, later, skip_cost)
     states, entries = _trace(graph, table, first, later, is_open)
     scores = frames.scores[np.arange(len(states)), graph.units[states], 1 - entries]
     gains = np.append(0, np.cumsum(scores - frames.free, dtype=float)).tolist()
@@ -106,7 +114,7 @@ def best_path(
     return found[:-1] if stops_within_word else found
 
 
-def _forward(graph: _Graph, first: Array, later: Array, skips: bool) -> Array:
+def _forward(graph: _Graph, first: Array, later: Array, skip_cost: float | None) -> Array:
     """Row t has the best scores after t frames."""
     count, firsts = len(graph.units), np.array(graph.bounds[:-1])
     table = np.empty((len(first) + 1, count + len(firsts)), np.float32)
@@ -120,8 +128,8 @@ def _forward(graph: _Graph, first: Array, later: Array, skips: bool) -> Array:
             entering = np.maximum(before.take(one), before.take(other))
             np.maximum(entering + first[frame - 1], before[:count] + later[frame - 1], out=states)
             np.maximum.reduceat(states.take(graph.exits), firsts, out=junctions)
-        if skips:
-            skipping = np.maximum.accumulate(junctions + slope) - slope - _SKIP_COST
+        if skip_cost:
+            skipping = np.maximum.accumulate(junctions + slope) - slope - skip_cost
             np.maximum(junctions, skipping, out=junctions)
     return table
 

@@ -180,3 +180,15 @@ def test_the_first_releases_models_align_unless_they_are_kaldis(tmp_path, monkey
     for model in ("exp/nnet2", "export/nnet2"):
         with pytest.raises(KorchError, match="one of Kaldi's nnet2 or chain models"):
             Aligner(model)
+
+
+def test_an_unsaid_passage_in_a_clip_gets_no_time_and_moves_no_word(aligner, utterances):
+    clip = max(utterances, key=lambda each: len(each.words))
+    first, *rest = clip.words
+    unsaid = [word for word in ("SIX", "SEVEN", "ZERO", "EIGHT", "TWO") if word not in (first, rest[0])][
+        :3
+    ] * 3
+    right = aligner.file(clip.audio, " ".join(clip.words)).words
+    found = aligner.file(clip.audio, " ".join([first, *unsaid, *rest])).words
+    assert [word.start == word.end for word in found] == [False, *[True] * 9, *[False] * len(rest)]
+    assert [each.start for each in found[10:]] == pytest.approx([each.start for each in right[1:]], abs=0.05)

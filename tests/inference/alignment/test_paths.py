@@ -51,7 +51,7 @@ def follow(outputs, text, spoken):
 
 def finished(outputs, text, spoken):
     frames, _ = say(outputs, spoken)
-    found = best_path(text, frames, outputs, skips=False)
+    found = best_path(text, frames, outputs)
     draft = Draft([f"w{place}" for place in range(len(text))], text, found, frames, outputs, STEP)
     return draft.finished(Utterance("id", "id", ()), STEP * len(frames.units), False)
 
@@ -64,7 +64,7 @@ def test_a_word_takes_the_best_of_all_ctc_paths_of_its_pronunciations(ways, seed
     outputs, ways = Outputs(["a", "b"]), list(map(tuple, ways))
     scores = np.random.default_rng(seed).uniform(-1, 0, (5, 3))
     frames = outputs.frames(scores, np.arange(5))
-    (found,) = best_path([ways], frames, outputs, skips=False)
+    (found,) = best_path([ways], frames, outputs)
     path = np.zeros(5, int)
     for unit, first, end in found.units:
         path[first:end] = unit

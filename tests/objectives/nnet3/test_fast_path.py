@@ -9,6 +9,7 @@ from orchestrator.objectives.nnet3.loss import chain
 from orchestrator.optimizers import build_optimizer
 from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
+from orchestrator.runtime import c_sums
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext
@@ -43,6 +44,7 @@ def train(tdnn, optimizer, *, fast, device="cpu", precision="fp32"):
 
 
 def test_replayed_steps_read_nothing_back_and_are_the_plain_ones(tdnn, monkeypatch):
+    monkeypatch.setattr(c_sums, "serves", lambda scores: False)  # A GPU has no use for it.
     replays = recording.replace_graphs(monkeypatch)
     monkeypatch.setattr(OBJECTIVES["nnet3"].criterion, "kernel", chain)
     fast = train(tdnn, "nnet3", fast=True)
