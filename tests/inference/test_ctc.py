@@ -150,10 +150,10 @@ def test_clips_that_are_joined_with_pauses_are_heard_as_well_as_alone(trained, t
     assert score(texts, heard).wer < score(texts, alone).wer + 5
 
 
-def printed(capfd, trained, *arguments):
+def printed(capfd, trained, *arguments, said=""):
     assert transcribe.main([str(trained.exp), *map(str, arguments)]) == 0
     output = capfd.readouterr()
-    assert output.err == ""
+    assert output.err == said
     return output.out
 
 
@@ -184,7 +184,8 @@ def test_the_output_is_the_same_for_any_number_of_cores(trained, talks, capfd):
 
 
 def test_each_recording_gets_its_subtitles_and_none_are_overwritten(trained, talks, tmp_path, capfd):
-    assert printed(capfd, trained, talks, "--format", "srt", "-o", tmp_path) == ""
+    silent = "korch: warning: no words were heard in quiet, so it has no subtitles\n"
+    assert printed(capfd, trained, talks, "--format", "srt", "-o", tmp_path, said=silent) == ""
     names = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.srt"))
     assert names == ["a talk.srt", "more/clip.srt", "quiet.srt"]
     clip = talks / "more/clip.flac"
