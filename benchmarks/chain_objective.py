@@ -46,7 +46,7 @@ class PeakMemory(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*arguments, **(keywords or {}))
         if not any(each.alias_info for each in function._schema.returns):
-            for tensor in result if isinstance(result, tuple) else [result]:
+            for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
                 storage = tensor.untyped_storage()
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage), None)
