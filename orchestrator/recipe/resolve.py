@@ -2,7 +2,7 @@
 
 import dataclasses
 import runpy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -60,11 +60,11 @@ class ResolvedOptions(Options):
     _defaults: Defaults
     _chosen: frozenset[str]
     _starts_from: InitModel | None
-    _resolve: "Callable[[Mapping[str, Any]], ResolvedOptions]"
+    _asked: tuple[Mapping[str, Any], Mapping[str, Path] | None]
 
     def with_defaults(self, parts: Mapping[str, Any]) -> "ResolvedOptions":
         """As if a new experiment had these parts by default. It raises if they do not go with the rest."""
-        return self._resolve(parts)
+        return resolve_options(*self._asked, parts)
 
     @property
     def defaults(self) -> Defaults:
@@ -88,7 +88,7 @@ def resolve_options(
 
     `files` says which of `given` come from a config file. `parts` take the place of the usual ones.
     """
-    again = partial(resolve_options, given, files)
+    asked = given, files
     needs_corpus = given.get("objective") not in OBJECTIVES or OBJECTIVES[given["objective"]].has_corpus
     is_unnamed = needs_corpus and not (given.get("recipe") or given.get("train"))
     recipe = DEFAULT_RECIPE if is_unnamed else given.get("recipe") or None
@@ -135,7 +135,7 @@ def resolve_options(
         options = options.model_copy(update={"feature_type": kind})
     resolved = ResolvedOptions.model_construct(**dict(options))
     resolved._defaults, resolved._chosen = defaults, frozenset({*own, *given})
-    resolved._starts_from, resolved._resolve = start, again
+    resolved._starts_from, resolved._asked = start, asked
     return resolved
 
 

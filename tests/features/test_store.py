@@ -58,9 +58,15 @@ def run_kaldi(env, directory, *command):
     return dict(read_matrices(directory / "out.ark"))
 
 
+def encoded(value):
+    if value.ndim == 1:
+        return b"\0BDV \4" + np.int32(len(value)).tobytes() + value.tobytes()
+    return encode_matrix(value)
+
+
 def ready_made(path, matrices):
     with path.open("wb") as stream:
-        offsets = {key: write_entry(stream, key, encode_matrix(value)) for key, value in matrices.items()}
+        offsets = {key: write_entry(stream, key, encoded(value)) for key, value in matrices.items()}
     return [Utterance(key, "s", (), features=f"{path}:{offset}") for key, offset in offsets.items()]
 
 
