@@ -32,6 +32,7 @@ def main(arguments: list[str]) -> int:
     from orchestrator.inference.alignment.inputs import read_text
     from orchestrator.inference.alignment.result import CLEAR_MISFIT
     from orchestrator.inference.alignment.segments import segments_of, write_cut
+    from orchestrator.inference.folders import file_of_id
     from orchestrator.inference.writers import ctm_lines
 
     if given.text and given.text.suffix.lower() in AUDIO_SUFFIXES:
@@ -45,9 +46,7 @@ def main(arguments: list[str]) -> int:
         sys.stdout.buffer.write("".join(ctm_lines(each.id, each.words)).encode(errors="surrogateescape"))
         sys.stdout.flush()
         if given.textgrids:
-            # An id may hold a slash.
-            name = each.id.replace("%", "%25").replace("/", "%2F")
-            write_text(given.textgrids / f"{name}.TextGrid", format_textgrid(each))
+            write_text(given.textgrids / file_of_id(each.id, ".TextGrid"), format_textgrid(each))
         if given.segments:
             segments += segments_of(each)
         clear = sum(misfit.score >= CLEAR_MISFIT for misfit in each.misfits)

@@ -31,19 +31,15 @@ def main(arguments: list[str]) -> int:
     # Imported late, so that --help needs no torch.
     from orchestrator.corpus.data_dir import read_data_dir
     from orchestrator.inference import Transcriber, format_transcript
-    from orchestrator.inference.folders import find_recordings, is_data_dir, output_names
+    from orchestrator.inference.folders import file_of_id, find_recordings, is_data_dir, output_names
     from orchestrator.inference.writers import ctm_lines
 
     data, suffix = next(filter(is_data_dir, given.audio), None), _SUFFIXES[given.format]
     _check_input(parser, given, data)
     if data:
-        # An id may hold anything but a space.
-        ids = (
-            each.id.replace("%", "%25").replace("/", "%2F") for each in read_data_dir(data, needs_text=False)
-        )
-        names = (
-            [Path(key + suffix) for key in ids] if given.output_dir or given.format in ("srt", "vtt") else []
-        )
+        needs_names = given.output_dir or given.format in ("srt", "vtt")
+        utterances = read_data_dir(data, needs_text=False) if needs_names else []
+        names = [file_of_id(each.id, suffix) for each in utterances]
     else:
         recordings = find_recordings(given.audio)
         names = output_names(recordings, suffix)

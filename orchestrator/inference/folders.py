@@ -37,6 +37,11 @@ def find_recordings(paths: Iterable[Path]) -> list[Found]:
     return found
 
 
+def file_of_id(key: str, suffix: str) -> Path:
+    """An utterance's id may hold anything but a space."""
+    return Path(key.replace("%", "%25").replace("/", "%2F") + suffix)
+
+
 def output_names(recordings: Sequence[Found], suffix: str) -> list[Path]:
     """As players look for subtitles. Where two would share a name, each keeps its folders and suffix."""
     names = [each.name.with_suffix(suffix) for each in recordings]

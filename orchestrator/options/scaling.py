@@ -39,7 +39,7 @@ def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> d
         return float(getattr(options, name) if name in chosen else value)
 
     epochs = settle("num_epochs", round(within(3, (36 if speech.on_gpu else 12) * hours**-0.4, 100)))
-    fitted |= ramp_for(speech, chosen)
+    fitted |= usual_ramp(speech, chosen)
     jobs = (
         sum(fitted.get(name, getattr(options, name)) for name in ("num_jobs_initial", "num_jobs_final")) / 2
     )
@@ -73,9 +73,12 @@ def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> d
     return fitted
 
 
-def ramp_for(speech: Speech, chosen: Collection[str]) -> dict[str, int]:
+def usual_ramp(speech: Speech, chosen: Collection[str]) -> dict[str, int]:
+    return ramp_to(round(within(1, 10 * math.sqrt(speech.hours), min(8, speech.utterances))), chosen)
+
+
+def ramp_to(jobs: int, chosen: Collection[str]) -> dict[str, int]:
     """Half a ramp is not fitted around."""
-    jobs = round(within(1, 10 * math.sqrt(speech.hours), min(8, speech.utterances)))
     ramp = {"num_jobs_initial": math.ceil(jobs / 4), "num_jobs_final": jobs}
     return ramp if ramp.keys().isdisjoint(chosen) else {}
 

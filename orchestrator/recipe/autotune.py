@@ -14,7 +14,7 @@ from orchestrator.experiment.stamps import read_facts
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import matrix_shape
 from orchestrator.options import Options, names_in, show
-from orchestrator.options.scaling import Speech, ramp_for, two_digits, within
+from orchestrator.options.scaling import Speech, two_digits, usual_ramp, within
 from orchestrator.options.section import defaults_of_parts
 from orchestrator.recipe.kept import Defaults
 from orchestrator.recipe.resolve import ResolvedOptions
@@ -67,9 +67,8 @@ def fit_options(
     # Ready-made features may be of any kind.
     if not train[0].features:
         fitted |= FRONT_ENDS[config.kind].suggests
-    fitted = {
-        name: value for name, value in fitted.items() if name not in defaults_of_parts(options.choices())
-    }
+    of_parts = defaults_of_parts(options.choices())
+    fitted = {name: value for name, value in fitted.items() if name not in of_parts}
     fitted |= NETWORKS[options.model].fitted(options, options.chosen, speech)
     fixed = {*options.unused(), *(names_in("egs") if options.egs_dir else ())}
     fitted = parts | {name: value for name, value in fitted.items() if name not in fixed}
@@ -127,7 +126,7 @@ def fitted_defaults(speech: Speech, chosen: Collection[str] = ()) -> dict[str, A
         "num_epochs": round(max(3, 15 * hours**-0.15, min(4 / hours, 100))),
         # That makes about 130 iterations, until a job would take a GPU a second or two.
         "samples_per_iter": round(two_digits(within(20_000, 25_000 * hours**0.85, 4_000_000))),
-        **ramp_for(speech, chosen),
+        **usual_ramp(speech, chosen),
         "initial_effective_lrate": rate,
         "final_effective_lrate": two_digits(0.06 * rate),
     }

@@ -10,7 +10,7 @@ from orchestrator.errors import KorchError
 from orchestrator.networks import NetworkSpec, WidthOptions
 from orchestrator.networks.pretrained.source import Encoder, require_transformers
 from orchestrator.options import Options, option
-from orchestrator.options.scaling import Speech
+from orchestrator.options.scaling import Speech, ramp_to
 from orchestrator.options.section import as_text
 
 if TYPE_CHECKING:
@@ -103,13 +103,7 @@ class PretrainedSpec(NetworkSpec):
         hours = speech.hours
         fitted = {"num_epochs": round(max(2, 3.5 * hours**-0.25, min(1 / hours, 30)))}
         # Jobs side by side take fewer steps in sequence, which only many hours can spare.
-        jobs = min(max(1, int(math.sqrt(hours))), 8)
-        if (
-            (ramp := {"num_jobs_initial": math.ceil(jobs / 4), "num_jobs_final": jobs})
-            .keys()
-            .isdisjoint(chosen)
-        ):
-            fitted |= ramp
+        fitted |= ramp_to(min(max(1, int(math.sqrt(hours))), 8), chosen)
         own = options.model_copy(update={name: value for name, value in fitted.items() if name not in chosen})
         frames = own.num_epochs * len(own.speeds) * hours * _FRAMES_IN_AN_HOUR / own.num_jobs_final
         return fitted | {"samples_per_iter": int(round(min(max(5000, frames / _ITERATIONS), 1e6), -3))}
