@@ -10,7 +10,8 @@ from orchestrator.base.files import read_record, write_record
 from orchestrator.corpus.text import split_unspaced
 from orchestrator.decode.confidence import greedy_confidence
 from orchestrator.decode.nbest import Alternative
-from orchestrator.decode.search import Key, Recognised, Span, Weights, check_scores
+from orchestrator.decode.recognised import Recognised, Span
+from orchestrator.decode.search import Key, Weights, check_scores
 from orchestrator.decode.symbols import SPELLINGS_FILE
 from orchestrator.units import WORD_END
 from orchestrator.units.lexicon import Lexicon

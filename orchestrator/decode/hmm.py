@@ -82,7 +82,7 @@ class HmmSearcher(Searcher):
 
     labels_per_column = 1
 
-    def _penalty(self, weights: Weights) -> float:
+    def penalty(self, weights: Weights) -> float:
         return weights.lm_weight * weights.word_insertion_penalty
 
     def _begin_words(self, links: np.ndarray) -> np.ndarray:

@@ -3,30 +3,23 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property
-from itertools import chain, compress, pairwise
+from itertools import chain
 from pathlib import Path
 from statistics import median_low
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from orchestrator.base.tensors import Array
 from orchestrator.decode.beam import MOST_UTTERANCES, BeamSearch, Limits
-from orchestrator.decode.confidence import Named, confidence, named_words, word_posteriors
+from orchestrator.decode.confidence import named_words
 from orchestrator.decode.favoured import Favoured
+from orchestrator.decode.labels import OutputLabels
 from orchestrator.decode.lattice import Lattice, weighed
-from orchestrator.decode.nbest import Alternative, cheapest_readings, different
+from orchestrator.decode.nbest import Alternative, different
+from orchestrator.decode.recognised import Recognised, Span, judged, readings, word_spans
 from orchestrator.decode.rescoring import Rescorer
-from orchestrator.decode.symbols import (
-    GRAPH_FILE,
-    PIECES_FILE,
-    RESCORING_FILE,
-    TOKENS_FILE,
-    WORDS_FILE,
-    phone_of,
-    read_symbols,
-)
+from orchestrator.decode.symbols import GRAPH_FILE, RESCORING_FILE, TOKENS_FILE, phone_of, read_symbols
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.kaldi.hclg import map_graph
 from orchestrator.units import SILENCE_NAME, WORD_END
@@ -61,23 +54,6 @@ class Weights:
             )
 
 
-class Span(NamedTuple):
-    """A word or a unit, from its first output frame to the one after its last."""
-
-    text: str
-    first: int
-    end: int
-
-
-class Recognised(NamedTuple):
-    """All but the words are empty unless they were asked for."""
-
-    words: list[str]
-    spans: list[Span]
-    confidences: list[float]
-    nbest: list[Alternative]
-
-
 def check_scores(log_posteriors: np.ndarray, columns: int, graph_directory: Path) -> None:
     if log_posteriors.shape[1:] != (columns,):
         raise KorchError(
@@ -101,15 +77,10 @@ class Searcher:
             raise KorchError(f"beam={beam} must be above 0, and max_active={max_active} at least 2.")
         self._beam, self._max_active = beam, max_active
         self._directory = graph_directory
-        self._words = read_symbols(graph_directory / WORDS_FILE)
-        pieces = graph_directory / PIECES_FILE
-        units = [unit.removesuffix(WORD_END) for unit in read_symbols(pieces)[1:]] if pieces.exists() else []
         self._favoured = Favoured.read(graph_directory)
-        self._texts = [*self._words, *self._favoured.added, *units, *units, ""]
-        self._first_piece = len(self._words) + len(self._favoured.added)
-        self._last_word = self._first_piece + len(units) - 1
+        self.labels = OutputLabels(graph_directory, self._favoured.added)
         self._tokens = read_symbols(graph_directory / TOKENS_FILE)[1:]
-        self._columns = len(self._tokens) // self.labels_per_column
+        self.columns = len(self._tokens) // self.labels_per_column
         try:
             self._graph, self._stored_places = map_graph(graph_directory / GRAPH_FILE).sorted()
         except (FileNotFoundError, InputError):
@@ -117,7 +88,7 @@ class Searcher:
         # In a frame of an utterance, as last seen. It changes the speed, and no result.
         self._paths: float = min(max_active, len(self._graph.states))
         tables = graph_directory / RESCORING_FILE
-        self._rescorer = Rescorer(tables, self._words) if tables.exists() else None
+        self._rescorer = Rescorer(tables, self.labels.words) if tables.exists() else None
 
     def decode(self, log_posteriors: Array, weights: Sequence[Weights]) -> list[list[str]]:
         """The best words under each setting, from `log_posteriors` of shape [frames, units + 1]."""
@@ -127,12 +98,12 @@ class Searcher:
         self, utterances: Iterable[tuple[Key, Array]], weights: Sequence[Weights]
     ) -> Iterator[tuple[Key, list[list[str]]]]:
         """As `decode`, and faster than one by one. One search serves all settings."""
-        lm_weights, penalties = [each.lm_weight for each in weights], list(map(self._penalty, weights))
+        lm_weights, penalties = [each.lm_weight for each in weights], list(map(self.penalty, weights))
         for batch in self._batches(utterances):
             keys, costs = zip(*batch, strict=True)
             lattice = self._search(costs, middle(weights), keeps_others=len(weights) > 1)
             for key, paths in zip(keys, lattice.best_paths(lm_weights, penalties), strict=True):
-                yield key, [list(filter(None, self._words_of(path))) for path in paths]
+                yield key, [list(filter(None, self.labels.words_of(path))) for path in paths]
 
     def timed(self, log_posteriors: Array, weights: Weights) -> list[Span]:
         """The words that `decode` gives, each from its first unit to its last."""
@@ -142,101 +113,64 @@ class Searcher:
         self, utterances: Iterable[Array], weights: Weights, *, times: bool = False, nbest: int = 0
     ) -> Iterator[Recognised]:
         """The words that `decode` gives. With `times` come their confidences."""
+        labels = self.labels
         for batch in self._batches(enumerate(utterances)):
             costs = [each for _, each in batch]
             lattice = self._search(costs, weights, keeps_others=times or nbest > 1)
             links, link_costs = lattice.links, self._weighed(lattice, weights)
-            paths = lattice.best_paths([weights.lm_weight], [self._penalty(weights)])
+            paths = lattice.best_paths([weights.lm_weight], [self.penalty(weights)])
             if times:
                 # As in Kaldi, a large LM weight stands for a small acoustic scale.
                 posteriors = lattice.posteriors(link_costs / max(weights.lm_weight, 1.0))
-            others = self._readings(lattice, weights, nbest)
+            others = readings(lattice, link_costs, labels.additions, nbest) if nbest else []
             for number, (path,) in enumerate(paths):
-                found = Recognised(list(filter(None, self._words_of(path))), [], [], [])
                 if times:
                     own = links["utterance"] == number
-                    named = named_words(links[own], posteriors[own], self._texts, self._first_piece)
-                    found = Recognised(found.words, *self._judged(path, named, costs[number]), [])
+                    named = named_words(links[own], posteriors[own], labels.texts, labels.first_piece)
+                    found = judged(path, self._spans(path), named, costs[number])
+                else:
+                    found = Recognised(list(filter(None, labels.words_of(path))), [], [], [])
                 if nbest:
-                    readings = chain([Alternative(found.words, 0.0)], others[number])
                     wider = self._wider_readings(costs[number], weights, nbest)
-                    best = different(chain(readings, wider), nbest)
+                    best = different(chain([Alternative(found.words, 0.0)], others[number], wider), nbest)
                     found.nbest.extend(sorted(best, key=lambda each: each.cost))
                 yield found
 
-    def _judged(self, path: Array, named: Iterable[Named], costs: Array) -> tuple[list[Span], list[float]]:
-        words, frames = self._words_of(path), path[path["input"] > 0]
-        spoken = ~self._pauses()[(frames["input"] - 1) % self._columns]
-        # A path that stops short of a sentence's end can have named a word that it has not begun.
-        starts = [*np.flatnonzero(self._begin_words(frames)).tolist(), *[len(frames)] * (len(words) + 1)]
-        spans = [
-            Span(word, first, first + int(np.flatnonzero(spoken[first:following]).max(initial=-1)) + 1)
-            for word, (first, following) in zip(words, pairwise(starts), strict=False)
-        ]
-        posteriors = word_posteriors(words, path["frame"][path["is_word"]].tolist(), named)
-        misfits = frames["acoustic"] - costs[: len(frames), 1:].min(1)
-        confidences = [
-            confidence(posterior, misfits[span.first : span.end])
-            for span, posterior in zip(spans, posteriors, strict=True)
-        ]
-        return list(compress(spans, words)), list(compress(confidences, words))
+    def penalty(self, weights: Weights) -> float:
+        """For a word, in the network's nats."""
+        return weights.word_insertion_penalty
 
-    def _readings(self, lattice: Lattice, weights: Weights, count: int) -> list[Iterable[Alternative]]:
-        """Of each utterance."""
-        if count < 2:
-            return [()] * lattice.utterances
-        links, detours = lattice.links, lattice.detours(self._weighed(lattice, weights))
-        masks = ((links["utterance"] == number) & (detours < np.inf) for number in range(lattice.utterances))
-        return [
-            cheapest_readings(number, links[own], detours[own], self._additions, count)
-            for number, own in enumerate(masks)
-        ]
+    def beam(self, weights: Weights) -> float:
+        """No path is pruned for trailing by less than the beam in either the network's or the LM's nats."""
+        return self._beam / min(weights.lm_weight, 1.0)
+
+    def _spans(self, path: Array) -> list[Span]:
+        frames = path[path["input"] > 0]
+        is_spoken = ~self._pauses()[(frames["input"] - 1) % self.columns]
+        return word_spans(self.labels.words_of(path), self._begin_words(frames), is_spoken)
 
     def _wider_readings(self, costs: Array, weights: Weights, count: int) -> Iterator[Alternative]:
         lattice = self._search([costs], weights, keeps_others=True, widening=_WIDER)
-        yield from self._readings(lattice, weights, count)[0]
-
-    @cached_property
-    def _additions(self) -> list[str]:
-        """What each output label adds to a sentence."""
-        return [
-            "",
-            *(" " * (label <= self._last_word) + text for label, text in enumerate(self._texts) if label),
-        ]
-
-    def _words_of(self, path: Array) -> list[str]:
-        """A word is empty if the search has spelt nothing but its end."""
-        words: list[str] = []
-        for label in path["output"][path["output"] > 0].tolist():
-            if label <= self._last_word:
-                words.append(self._texts[label])
-            elif self._texts[label]:
-                words[-1] += self._texts[label]
-        return words
+        yield from readings(lattice, self._weighed(lattice, weights), self.labels.additions, count)[0]
 
     def _pauses(self) -> Array:
         """For each column, whether it stands between words."""
-        phones = map(phone_of, self._tokens[1 : self._columns])
+        phones = map(phone_of, self._tokens[1 : self.columns])
         return np.array([True, *(phone in (WORD_END, SILENCE_NAME) for phone in phones)])
 
     def _begin_words(self, links: Array) -> Array:
-        return np.asarray(links["input"] > self._columns)
-
-    def _penalty(self, weights: Weights) -> float:
-        """In the network's nats."""
-        return weights.word_insertion_penalty
+        return np.asarray(links["input"] > self.columns)
 
     def _weighed(self, lattice: Lattice, weights: Weights) -> Array:
-        return weighed(lattice.links, np.float64(weights.lm_weight), np.float64(self._penalty(weights)))
+        return weighed(lattice.links, np.float64(weights.lm_weight), np.float64(self.penalty(weights)))
 
     def _search(
         self, costs: Sequence[Array], weights: Weights, *, keeps_others: bool, widening: float = 1
     ) -> Lattice:
-        # No path is pruned for trailing by less than the beam in either the network's or the LM's nats.
-        beam = widening * self._beam / min(weights.lm_weight, 1.0)
+        beam = widening * self.beam(weights)
         limits = Limits(beam, self._max_active, _LATTICE_BEAM * beam if keeps_others or self._rescorer else 0)
         search = BeamSearch(
-            self._graph, self._last_word, costs, weights.lm_weight, self._penalty(weights), limits
+            self._graph, self.labels.last_word, costs, weights.lm_weight, self.penalty(weights), limits
         )
         try:
             lattice = search.run()
@@ -258,7 +192,7 @@ class Searcher:
         for key, log_posteriors in utterances:
             costs = np.zeros((len(log_posteriors), 1 + len(self._tokens)), np.float32)
             if len(costs):
-                check_scores(log_posteriors, self._columns, self._directory)
+                check_scores(log_posteriors, self.columns, self._directory)
                 costs[:, 1:] = np.tile(
                     -np.maximum(log_posteriors, _LOG_POSTERIOR_FLOOR), self.labels_per_column
                 )

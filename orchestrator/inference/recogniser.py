@@ -13,7 +13,8 @@ import numpy as np
 from orchestrator.base.console import warn
 from orchestrator.base.tensors import Array
 from orchestrator.decode.forward import run_network
-from orchestrator.decode.search import Recognised, Weights
+from orchestrator.decode.recognised import Recognised
+from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import AnySearcher
 from orchestrator.errors import KorchError
 from orchestrator.inference.workers import UseGpu, Work, Workers, held_gpu

@@ -21,7 +21,7 @@ from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension
 from orchestrator.decode.nbest import MOST_ALTERNATIVES, in_a_row
-from orchestrator.decode.search import Recognised
+from orchestrator.decode.recognised import Recognised
 from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard

@@ -1,7 +1,8 @@
 import pytest
 
 from orchestrator.decode.greedy import GreedySearcher, write_spellings
-from orchestrator.decode.search import Searcher, Span, Weights
+from orchestrator.decode.recognised import Span
+from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.vocabulary import prepare_search
 from orchestrator.errors import InputError
 from orchestrator.options import Options

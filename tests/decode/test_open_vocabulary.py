@@ -1,6 +1,7 @@
 import pytest
 
-from orchestrator.decode.search import Searcher, Span, Weights
+from orchestrator.decode.recognised import Span
+from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.vocabulary import prepare_search
 from orchestrator.options import Options
 from orchestrator.units import Spelling

@@ -15,7 +15,8 @@ from orchestrator.decode.favoured import write_favouring
 from orchestrator.decode.graph import build_graph, ctc_topology
 from orchestrator.decode.nbest import Alternative, in_a_row
 from orchestrator.decode.ngram import estimate_arpa
-from orchestrator.decode.search import Searcher, Span, Weights
+from orchestrator.decode.recognised import Span
+from orchestrator.decode.search import Searcher, Weights
 from orchestrator.objectives.lfmmi.topology import topology_of
 from orchestrator.units.lexicon import Lexicon
 from tests.decode.test_greedy_and_times import LETTERS, greedy

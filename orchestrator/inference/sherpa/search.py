@@ -20,16 +20,9 @@ from orchestrator.base.files import read_record
 from orchestrator.base.tensors import Array
 from orchestrator.corpus.text import join_unspaced
 from orchestrator.decode import greedy
-from orchestrator.decode.search import Weights
+from orchestrator.decode.search import Searcher, Weights
 from orchestrator.decode.searchers import Search
-from orchestrator.decode.symbols import (
-    GRAPH_FILE,
-    PIECES_FILE,
-    SPELLINGS_FILE,
-    TOKENS_FILE,
-    WORDS_FILE,
-    read_symbols,
-)
+from orchestrator.decode.symbols import GRAPH_FILE, SPELLINGS_FILE
 from orchestrator.errors import KorchError
 from orchestrator.kaldi.hclg import Graph, map_graph
 from orchestrator.units import WORD_END
@@ -131,21 +124,17 @@ class _WithTextFrames(nn.Module):
 
 
 def _beam(directory: Path, search: Search, weights: Weights) -> _Source:
-    """On the graph's scale, as `Searcher` has it."""
-    words = read_symbols(directory / WORDS_FILE)[1:]
-    spelt = directory / PIECES_FILE
-    units = [unit.removesuffix(WORD_END) for unit in read_symbols(spelt)[1:]] if spelt.exists() else []
-    beginnings = [
-        join_unspaced(["a", text])[1:] if search.unspaced else f" {text}" for text in (*words, *units)
+    """On the graph's scale."""
+    searcher = search.open(directory)
+    assert isinstance(searcher, Searcher)
+    texts, beginnings = ["", *searcher.labels.texts[1:]], slice(1, searcher.labels.last_word + 1)
+    texts[beginnings] = [
+        join_unspaced(["a", text])[1:] if search.unspaced else f" {text}" for text in texts[beginnings]
     ]
-    texts, tokens = ["", *beginnings, *units, ""], len(read_symbols(directory / TOKENS_FILE)) - 1
-    columns, penalty = tokens // 2, weights.word_insertion_penalty / weights.lm_weight
-    if search.kind == "hmm":
-        columns, penalty = tokens, weights.word_insertion_penalty
     penalties = np.zeros(len(texts), np.float32)
-    penalties[1 : 1 + len(beginnings)] = penalty
-    graph, beam = map_graph(directory / GRAPH_FILE), search.beam / min(weights.lm_weight, 1.0)
-    return _Source(graph, columns, texts, penalties, 1 / weights.lm_weight, beam)
+    penalties[beginnings] = searcher.penalty(weights) / weights.lm_weight
+    graph = map_graph(directory / GRAPH_FILE)
+    return _Source(graph, searcher.columns, texts, penalties, 1 / weights.lm_weight, searcher.beam(weights))
 
 
 def _greedy(directory: Path, name: Path) -> _Source:
