@@ -62,7 +62,9 @@ def main(arguments: list[str]) -> int:
     with _progress_bar() as (bar, progress):
         wanted = {"times": given.format != "text", "nbest": given.nbest or 0, "progress": progress}
         if data:
-            found = transcriber.data_dir(data, online_ivector_dir=given.online_ivector_dir, **wanted)
+            found = transcriber.data_dir(
+                data, online_ivector_dir=given.online_ivector_dir, _utterances=utterances, **wanted
+            )
             texts = (written(each) for each in compress(found, due))
         else:
             paths = [each.path for each in compress(recordings, due)]

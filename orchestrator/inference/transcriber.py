@@ -120,10 +120,14 @@ class Transcriber:
         nbest: int = 0,
         online_ivector_dir: AnyPath | None = None,
         progress: Progress | None = None,
+        _utterances: Sequence[Utterance] = (),
     ) -> list[Transcript]:
-        """A Kaldi data directory, in the order of its ids, exactly as the experiment would decode it."""
+        """A Kaldi data directory, in the order of its ids, exactly as the experiment would decode it.
+
+        `_utterances` is for korch's own command, which may have read the directory already.
+        """
         recogniser = self._recogniser(times, nbest)
-        utterances = read_data_dir(Path(path), needs_text=False)
+        utterances = _utterances or read_data_dir(Path(path), needs_text=False)
         if not utterances[0].features:
             self._model.feature_config(self._name)
         else:
