@@ -300,7 +300,13 @@ def test_what_cannot_work_is_refused_with_the_options(tmp_path, monkeypatch):
     refused("Set it to none", cmvn="speaker")
     refused("Set it to 2", frame_subsampling_factor=3)
     refused("no commit", "us/tiny", model_revision="main")
-    (tmp_path / "model.safetensors").unlink()
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        whole = (tmp_path / name).read_bytes()
+        for damaged in (whole[:-100], b"", b"version https://git-lfs"):
+            (tmp_path / name).write_bytes(damaged)
+            refused(f"{name}: it is cut short or damaged")
+        (tmp_path / name).unlink()
     refused("has no model.safetensors")
     config = json.loads((path := tmp_path / "config.json").read_text())
     for match, text in {

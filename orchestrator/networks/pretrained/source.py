@@ -2,7 +2,9 @@
 
 import json
 import math
+import pickle
 import re
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from orchestrator.base.files import digest_file
 from orchestrator.errors import InputError, KorchError
@@ -122,11 +126,27 @@ class _Folder:
     def weights(self) -> list[Path]:
         path = self.needed(_WEIGHTS)
         shards = _read_json(path).get("weight_map", {}).values() if path.suffix == ".json" else ()
-        return [path, *(self.needed([Path(shard).name]) for shard in sorted(set(shards)))]
+        paths = [path, *(self.needed([Path(shard).name]) for shard in sorted(set(shards)))]
+        for each in paths:
+            if each.suffix != ".json" and not _seems_whole(each):
+                raise InputError(each, None, "it is cut short or damaged. Save or download the model again.")
+        return paths
 
     def revision(self) -> str:
         paths = filter(None, [self.first([_CONFIG]), self.first(_PROCESSORS), *self.weights()])
         return digest_lines(_digest(path, path.stat().st_ctime_ns) for path in paths)
+
+
+def _seems_whole(weights: Path) -> bool:
+    """By its index alone. torch's older format, a bare pickle, has none."""
+    with weights.open("rb") as stream:
+        if weights.suffix != ".safetensors":
+            return stream.read(1) == pickle.PROTO or zipfile.is_zipfile(stream)
+    try:
+        with safe_open(weights, "numpy"):
+            return True
+    except SafetensorError:
+        return False
 
 
 @cache
