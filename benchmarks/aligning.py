@@ -55,6 +55,11 @@ def share_within(seconds: float, found: object, expected: object) -> float:
     return round(100 * float(np.mean(abs(np.array(found) - np.array(expected)) < seconds + 1e-4)), 1)
 
 
+def within(found: object, expected: object) -> str:
+    wide, narrow = (share_within(seconds, found, expected) for seconds in (0.05, 0.02))
+    return f"{wide}% within 50 ms, {narrow}% within 20"
+
+
 def boundaries(exp: str, train: list[Utterance], reference: Times, scratch: Path) -> tuple[str, Cost]:
     write_data_dir(scratch / "train", train)
     times, cost = align(exp, scratch / "train")
@@ -63,21 +68,18 @@ def boundaries(exp: str, train: list[Utterance], reference: Times, scratch: Path
     figures = []
     for name, own in (("all", train), ("the other speakers", [u for u in train if u.speaker in others])):
         both = [[span for each in own for span in source[each.id]] for source in (times, reference)]
-        figures.append(
-            f"{name}: {share_within(0.05, *both)}% within 50 ms, {share_within(0.02, *both)}% within 20"
-        )
+        figures.append(f"{name}: {within(*both)}")
     return f"{'; '.join(figures)}; {cost.cpu_seconds:.1f} CPU s", cost
 
 
-def alone(exp: str, train: list[Utterance], reference: Times) -> str:
-    """Every ninth clip, with no other to learn the phones' sounds from."""
+def alone(exp: str, reference: Times) -> str:
+    """The dev set, whose speakers are neither trained on nor among those that the stored sounds come from."""
     from orchestrator.inference import Aligner
 
-    aligner, clips = Aligner(exp), train[::9]
+    aligner, clips = Aligner(exp), read_data_dir(Path(exp, "data/dev"))
     found = [word[1:3] for each in clips for word in aligner.file(each.audio, " ".join(each.words)).words]
-    return (
-        f"{share_within(0.05, found, [span for each in clips for span in reference[each.id]])}% within 50 ms"
-    )
+    both = found, [span for each in clips for span in reference[each.id]]
+    return f"{len(clips)} clips: {within(*both)}"
 
 
 def misfits(exp: str, utterances: list[Utterance], lexicon: Path, scratch: Path) -> str:
@@ -150,7 +152,7 @@ def main(exp: str = "exp/an4_chain", parts: str = "boundaries,alone,misfits,10,6
                 details["wrong words, training set"] = misfits(exp, train, lexicon, scratch)
                 details["wrong words, test set"] = misfits(exp, test, lexicon, scratch)
             elif part == "alone":
-                details["each clip alone"] = alone(exp, train, reference)
+                details["each dev clip alone"] = alone(exp, reference)
             elif part == "boundaries":
                 details[part], cost = boundaries(exp, train, reference, scratch)
                 speeds.append(cost.cpu_seconds * 60 / sum(map(estimate_seconds, train)))

@@ -1,4 +1,4 @@
-"""All that it takes to transcribe, as found in an experiment or an export; and making an export."""
+"""All that it takes to transcribe, as found in an experiment or an export."""
 
 import os
 import shutil
@@ -9,19 +9,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from orchestrator.base.console import warn
-from orchestrator.base.files import PARTIAL_SUFFIX, digest_file, read_record, require_unused, write_record
+from orchestrator.base.files import digest_file, read_record, write_record
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.hypotheses import read_choice
 from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
-from orchestrator.experiment.paths import Experiment
+from orchestrator.experiment.paths import TRAIN, Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
 from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
-from orchestrator.inference.onnx_file import write_onnx
-from orchestrator.inference.sherpa import SHERPA_FOLDER, write_for_sherpa
 from orchestrator.networks.user.source import is_user_module
 from orchestrator.recipe.init_model import EXPORTED_NETWORK
 from orchestrator.registry import NETWORKS
@@ -43,6 +41,8 @@ class Model:
     """Not known of a model that was trained on ready-made features."""
     scratch: TemporaryDirectory[str] | None = None
     """Where a model of Kaldi's has been converted to. It goes with this object."""
+    training_data: Path | None = None
+    """An experiment's data directory."""
 
     def code(self) -> str | None:
         """The user's class that running it would import, if any."""
@@ -133,37 +133,6 @@ def find_model(
     return replace(model, features=config)
 
 
-def export_model(
-    experiment: AnyPath,
-    directory: AnyPath,
-    *,
-    onnx: bool = False,
-    sherpa_onnx: bool = False,
-    best: bool = False,
-    mfcc_config: AnyPath | None = None,
-    fbank_config: AnyPath | None = None,
-    trust_code: bool = False,
-    graph: AnyPath | None = None,
-) -> None:
-    """`directory` must be new or empty, and is filled whole or not at all. See `Transcriber` for the rest."""
-    model = find_model(Path(experiment), best, mfcc_config, fbank_config, graph)
-    if onnx or sherpa_onnx:
-        model.require_trust(trust_code)
-    require_unused(Path(directory))
-    target = Path(directory).resolve()
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
-    partial.mkdir(parents=True)
-    try:
-        if sherpa_onnx:
-            write_for_sherpa(model, Path(experiment), partial / SHERPA_FOLDER)
-        model.write(partial)
-        if onnx:
-            write_onnx(model.network, partial / "model.onnx")
-        partial.replace(target)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def _from_experiment(experiment: Experiment, best: bool) -> Model:
     if not (experiment.final.exists() and experiment.choice.exists()):
         raise KorchError(
@@ -176,7 +145,8 @@ def _from_experiment(experiment: Experiment, best: bool) -> Model:
         )
     features = _feature_config(read_model(experiment.final).fields.get("features"))
     network = experiment.best if best else experiment.final
-    return Model(network, experiment.graph, *read_choice(experiment.choice), features)
+    search, weights = read_choice(experiment.choice)
+    return Model(network, experiment.graph, search, weights, features, training_data=experiment.data(TRAIN))
 
 
 def _from_chain_dir(path: Path, best: bool, graph: Path | None) -> Model:

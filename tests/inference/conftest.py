@@ -18,7 +18,7 @@ OPTIONS = {
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
-    """A small CTC model of characters that does recognise digits. Read it only."""
+    """A small CTC model of characters that does recognise digits. Change none of its files."""
     project = Project.create(tmp_path_factory.mktemp("trained"), train=slice(0, 260), test=slice(0, 26))
     project.options |= OPTIONS
     project.run_here()

@@ -54,7 +54,7 @@ def test_an_export_gives_the_experiments_hypotheses_after_the_experiment_is_gone
     export.main([str(copy.exp), str(tmp_path / "out"), "--onnx"])
     shutil.rmtree(copy.exp)
     model = (tmp_path / "out").rename(tmp_path / "moved")
-    assert capfd.readouterr().err == ""
+    assert all("learning how the units sound" in line for line in capfd.readouterr().err.splitlines())
     (copy.directory / "data/test/text").unlink()
     transcribe.main([str(model), str(copy.directory / "data/test")])
     expected = (trained.exp / "decode_test/hyp.txt").read_text()

@@ -2,15 +2,16 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.base.console import warn
+from orchestrator.base.console import say, warn
 from orchestrator.base.tensors import Array
 from orchestrator.base.wording import counted
 from orchestrator.corpus.audio import Audio, AudioReader, blocks_of_samples, estimate_seconds
@@ -19,7 +20,7 @@ from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.decode.search import check_scores
 from orchestrator.decode.symbols import TOKENS_FILE, read_symbols
-from orchestrator.errors import KorchError
+from orchestrator.errors import InputError, KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
@@ -30,6 +31,7 @@ from orchestrator.inference.alignment.inputs import has_own_audio, read_transcri
 from orchestrator.inference.alignment.pronouncing import Pronouncer
 from orchestrator.inference.alignment.result import Alignment
 from orchestrator.inference.alignment.tracking import Tracker
+from orchestrator.inference.alignment.trained import SoundsFile, training_sample
 from orchestrator.inference.alignment.viterbi import Ways, best_path, fewest_frames
 from orchestrator.inference.chain_dir import is_chain_dir
 from orchestrator.inference.model import AnyPath, find_model
@@ -77,14 +79,15 @@ class Aligner:
         if self._model.search.kind == "hmm":
             raise KorchError(_OF_KALDI.format(model))
         self._model.require_trust(trust_code)
+        self._trusts_code, self._sounds = trust_code, SoundsFile(self._model)
         self._has_named_features = bool(mfcc_config or fbank_config)
         with cpu_worker() as worker:
             self._network, self._description = worker.trained_network(self._model.network)
         graph, pdfs = self._model.graph, self._description.get("num_pdfs", 0)
         pdf_names = read_symbols(graph / TOKENS_FILE)[1 : 1 + pdfs] if pdfs else ()
         self._outputs = Outputs(self._description["units"], pdf_names)
-        given = Path(lexicon) if lexicon else None
-        self._pronouncer = Pronouncer(graph, self._outputs, self._model.search.unspaced, given)
+        self._lexicon = Path(lexicon) if lexicon else None
+        self._pronouncer = Pronouncer(graph, self._outputs, self._model.search.unspaced, self._lexicon)
         # Only the frame shift is taken from the stand-in, where the features are ready-made.
         self._config = self._model.features or FeatureConfig("mfcc")
         self._step = self._config.frame_shift_seconds * self._network.subsampling
@@ -113,9 +116,51 @@ class Aligner:
         (alignment,) = self._align([utterance], [heard])
         return alignment
 
+    @cached_property
+    def trained_sums(self) -> Array | None:
+        """How the units sound in the training speech. An experiment learns it on first need."""
+        if (sums := self._sounds.read()) is not None or not self._model.training_data:
+            return sums
+        if (sums := self._learn(list(training_sample(self._model, self._trusts_code)))) is None:
+            warn(
+                f"korch can read none of the training audio of {self._name}, so it aligns a lone clip less "
+                "exactly. If that audio comes from pipes, add --trust-code once."
+            )
+            return None
+        # The experiment may be read-only.
+        with suppress(OSError):
+            self._sounds.write(sums)
+        return sums
+
+    def _learn(self, utterances: Sequence[Utterance]) -> Array | None:
+        if not utterances:
+            return None
+        say(f"learning how the units sound, from {counted(len(utterances), 'training utterance')}")
+        model, pronouncer = self._model, self._pronouncer
+        if self._lexicon:
+            # What is kept must not depend on one command's lexicon.
+            pronouncer = Pronouncer(model.graph, self._outputs, model.search.unspaced)
+        ways = pronouncer.ways(
+            dict.fromkeys(word for each in utterances for word in pronouncer.words(each.words))
+        )
+        reader = AudioReader(int(self._config["channel"]))
+        refiner = Refiner(self._outputs.any_speech + 1, self._step)
+        # The segments of a recording go together, so that it is piped or decoded once.
+        for each in sorted(utterances, key=lambda each: (each.audio or "", each.segment or ())):
+            # A damaged training file is no fault of what the user is aligning.
+            with suppress(InputError):
+                heard = self._hear(each, blocks := _blocks(reader, each))
+                _refine(refiner, self._draft(pronouncer.words(each.words), ways, heard.pieces), blocks())
+        refiner.flush()
+        return refiner.learnt if refiner.learnt.any() else None
+
     def _align(self, utterances: Sequence[Utterance], heard: Iterable[_Heard]) -> Iterator[Alignment]:
         ways = self._pronounce(utterances)
-        refiner = Refiner(self._outputs.any_speech + 1, self._step)
+        # Cepstra of ready-made features are on another scale than those of audio.
+        is_audio = not any(each.features for each in utterances)
+        refiner = Refiner(
+            self._outputs.any_speech + 1, self._step, lambda: self.trained_sums if is_audio else None
+        )
         waiting: list[Callable[[], Alignment]] = []
         for utterance, pieces, source in heard:
             draft = self._draft(self._pronouncer.words(utterance.words), ways, pieces)

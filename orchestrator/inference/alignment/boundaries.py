@@ -1,11 +1,12 @@
 """Where each unit begins and ends, to 10 ms.
 
 A network marks a unit for a frame or two, anywhere near its sound, and gives the rest to blank or silence.
-So Gaussians of the units are learnt from the very audio that is aligned, beginning with those marks, and each
-unit takes the frames around its mark that suit it. A unit that is seldom heard sounds like speech in general.
+So Gaussians of the units are learnt from the very audio that is aligned, and each unit takes the frames
+around its mark that suit it. They begin from the marks, or for a little audio as those of the model's
+training speech. A unit that is seldom heard sounds like speech in general.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -32,6 +33,8 @@ _QUIET_SHARE, _SILENT_SHARE = 0.25, 0.1
 _VARIANCE_FLOOR = 0.01
 # The rest counts in frames.
 _BATCH = 60_000
+# With so much audio in hand, the training speech has lost half its weight.
+_HALF_TRUST = 300
 _PRIOR, _SLOPE = 20, 4
 _SLACK, _SHORTEST_PAUSE, _LONGEST_CLOSURE = 6, 3, 15
 _MARGIN, _LONG_PHRASE, _GOOD_CUT = 50, 1500, 30
@@ -53,12 +56,17 @@ def cepstra_of_features(features: Array, shift: float, are_cepstra: bool) -> Arr
 class Refiner:
     """Gathers some minutes of speech at a time. `flush` changes the times in the arrays that were added."""
 
-    def __init__(self, units: int, step: float) -> None:
-        """`step` is the network's frame, and so the least time that a unit may have."""
+    def __init__(self, units: int, step: float, trained: Callable[[], Array | None] = lambda: None) -> None:
+        """`step` is the network's frame, and so the least time that a unit may have.
+
+        `trained` gives what another has `learnt` from the training speech. A full batch needs none.
+        """
         self._states = int(np.clip(step / _SHIFT + 1e-6, 1, _MOST_STATES))
         self._phrases: list[_Phrase] = []
         self._frames = 0
-        self._learnt = np.zeros((units * self._states, 4 * _CONFIG.dim + 1))
+        self._trained = trained
+        self.learnt = np.zeros((units * self._states, 4 * _CONFIG.dim + 1))
+        """Models store it, so a change to its meaning needs a new format in `trained.py`."""
 
     @property
     def is_full(self) -> bool:
@@ -80,15 +88,23 @@ class Refiner:
     def flush(self) -> None:
         if not self._phrases:
             return
-        # What earlier batches have taught saves passes, and fades as the voices change.
-        earlier = self._learnt / 2
-        sums = earlier if earlier.any() else self._statistics(earlier)
-        for is_tied in [True] * _TIED_PASSES * (not earlier.any()) + [False] * _PASSES:
+        if self.learnt.any():
+            # What earlier batches have taught saves passes, and fades as the voices change.
+            earlier = sums = self.learnt / 2
+            opening = []
+        elif not self.is_full and (trained := self._trained()) is not None:
+            # It makes the first pass, and then gives way, since the voice or the microphone may be another.
+            earlier, sums = trained * _HALF_TRUST / (_HALF_TRUST + self._frames), trained
+            opening = [False]
+        else:
+            earlier, sums = self.learnt, self._statistics(self.learnt)
+            opening = [True] * _TIED_PASSES
+        for is_tied in opening + [False] * _PASSES:
             weights = self._gaussians(sums, is_tied)
             for phrase in self._phrases:
                 phrase.realign(weights)
             sums = self._statistics(earlier)
-        self._learnt, self._phrases, self._frames = sums, [], 0
+        self.learnt, self._phrases, self._frames = sums, [], 0
 
     def _statistics(self, earlier: Array) -> Array:
         """For each state: the sums of the features, of their squares, and of 1."""
