@@ -103,13 +103,16 @@ class TdnnfOptions(TdnnOptions):
     bottleneck_dim: int = option(64, "network", "The width between a `tdnnf` layer's factors.", ge=1)
 
 
-class ConformerOptions(TdnnOptions):
+class BlockOptions(TdnnOptions):
+    kernel_size: int = option(
+        15, "network", "Output frames in a block's convolution. It is odd. Fitted for `gcnn`.", ge=1, le=255
+    )
+
+
+class ConformerOptions(BlockOptions):
     num_heads: int = option(4, "network", "Attention heads in a `conformer` block.", ge=1, le=256)
     attention_context: int = option(
         32, "network", "Output frames to either side that a block's attention sees.", ge=1, le=1024
-    )
-    kernel_size: int = option(
-        15, "network", "Output frames in a block's convolution. It is odd.", ge=1, le=255
     )
     feedforward_factor: int = option(
         4, "network", "The width inside a feed-forward layer, as a multiple of `hidden_dim`.", ge=1, le=16
@@ -140,12 +143,16 @@ class TdnnfSpec(NetworkSpec):
 class _ScaledSpec(NetworkSpec):
     best_objective = "lfmmi"
 
+    def check(self, options: Options) -> None:
+        if (size := BlockOptions.of(options).kernel_size) % 2 == 0:
+            raise KorchError(f"kernel_size={size} has no middle. Set it to {size + 1}.")
+
     def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
         return training_for(speech, options, chosen)
 
 
 class GcnnSpec(_ScaledSpec):
-    module, sections = "orchestrator.networks.gcnn:Gcnn", (TdnnOptions,)
+    module, sections = "orchestrator.networks.gcnn:Gcnn", (BlockOptions,)
 
     def fitted(self, options: Options, chosen: Collection[str], speech: Speech) -> dict[str, Any]:
         size = {name: value for name, value in size_for(speech).items() if name not in chosen}
@@ -157,14 +164,13 @@ class ConformerSpec(_ScaledSpec):
     defaults = {"hidden_dim": 128, "num_hidden_layers": 4}
 
     def check(self, options: Options) -> None:
+        super().check(options)
         own = ConformerOptions.of(options)
         if spare := -own.hidden_dim % (2 * own.num_heads):
             raise KorchError(
                 f"hidden_dim={own.hidden_dim} does not give each of num_heads={own.num_heads} an even "
                 f"width. Set it to {own.hidden_dim + spare}."
             )
-        if own.kernel_size % 2 == 0:
-            raise KorchError(f"kernel_size={own.kernel_size} has no middle. Set it to {own.kernel_size + 1}.")
 
 
 class DeepSpeechSpec(NetworkSpec):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from orchestrator.base.tensors import Array
 from orchestrator.networks.layers import FrameFilters
@@ -13,24 +14,37 @@ from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.noise import Noise
 
 _LAYERS_IN_A_DRAW = 8
+_MASKS = 256
 
 
 class Dropout:
-    """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance.
-
-    One serves one pass, through layers of one width.
-    """
+    """One serves one pass, through layers [utterance, frame, unit]."""
 
     def __init__(self, proportion: float, noise: Noise) -> None:
         self._proportion, self.noise = proportion, noise
-        self._factors: list[Tensor] = []
+        # By the layer's width.
+        self._factors: dict[int, list[Tensor]] = {}
+        self._masks: dict[int, Tensor] = {}
+        self._picks: list[Tensor] = []
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if not self._factors:
-            draws = self.noise.uniform(_LAYERS_IN_A_DRAW * hidden.shape[2])[:, None]
+        """Kaldi's continuous dropout: each unit is scaled by one random factor for a whole utterance."""
+        if not self._factors.get(width := hidden.shape[2]):
+            draws = self.noise.uniform(_LAYERS_IN_A_DRAW * width)[:, None]
             factors = draws.mul_(4 * self._proportion).add_(1 - 2 * self._proportion)
-            self._factors = list(factors.to(hidden.dtype).chunk(_LAYERS_IN_A_DRAW, 2))
-        return hidden * self._factors.pop()
+            self._factors[width] = list(factors.to(hidden.dtype).chunk(_LAYERS_IN_A_DRAW, 2))
+        return hidden * self._factors[width].pop()
+
+    def mask(self, hidden: Tensor) -> Tensor:
+        """Plain dropout's factors, at one frame rate. A frame picks from a few, as drawing all is slow."""
+        _, frames, width = hidden.shape
+        if width not in self._masks:
+            kept = self.noise.common(_MASKS * width).view(_MASKS, width) >= self._proportion
+            self._masks[width] = (kept / (1 - self._proportion)).to(hidden.dtype)
+        if not self._picks:
+            picks = (self.noise.uniform(frames * _LAYERS_IN_A_DRAW) * _MASKS).long()
+            self._picks = list(picks.unflatten(1, (frames, _LAYERS_IN_A_DRAW)).unbind(2))
+        return functional.embedding(self._picks.pop(), self._masks[width])
 
 
 def output_dim(description: Mapping[str, Any]) -> int:

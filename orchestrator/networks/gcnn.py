@@ -1,10 +1,10 @@
 """A gated convolutional network, which is made to learn much from little computing.
 
 A block mixes nearby frames channel by channel, and then the channels through a gate (Dauphin et al., 2017;
-Shazeer, 2020). The middle blocks run at half the frame rate, where they cost half and see twice as far.
+Shazeer, 2020). It sees few frames and has much dropout, or it would learn a small corpus by heart.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ from torch.nn import functional
 from orchestrator.networks.base import Dropout, PlainNetwork, output_dim
 from orchestrator.networks.layers import FrameFilters, InputLayer, speech_mask
 
-_KERNEL_SIZE = 7
 # An utterance's mean is taken as if it had so many more frames, all 0. A short one says little of its voice.
 _PRIOR_FRAMES = 25
 
@@ -39,47 +38,40 @@ class Gcnn(PlainNetwork):
         width = description["hidden_dim"]
         self.input = _Spectrogram(description) if description["conv_channels"] else InputLayer(description)
         self.first_norm = nn.LayerNorm(width)
-        self.layers = nn.ModuleList(_Block(width) for _ in range(description["num_hidden_layers"]))
+        self.layers = nn.ModuleList(
+            _Block(width, description["kernel_size"]) for _ in range(description["num_hidden_layers"])
+        )
         self.norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, output_dim(description))
 
     def forward(self, features: Tensor, output_frames: Tensor, dropout: Dropout | None = None) -> Tensor:
-        def through(blocks: Iterable[nn.Module], hidden: Tensor, speech: Tensor) -> Tensor:
-            frames = _Frames.of(speech)
-            for block in blocks:
-                change = block(hidden, frames)
-                hidden = hidden + (dropout(change) if dropout else change)
-            return hidden
-
-        scaled, blocks, outer = features * self.input_scale, list(self.layers), -(-len(self.layers) // 4)
-        is_plain = isinstance(self.input, InputLayer)
-        hidden = self.input(scaled) if is_plain else self.input(scaled, output_frames)
+        scaled, is_plain = features * self.input_scale, isinstance(self.input, InputLayer)
+        hidden = self.input(scaled) if is_plain else self.input(scaled, output_frames, dropout)
         hidden = self.first_norm(hidden).to(hidden.dtype)
-        speech, length = speech_mask(hidden, output_frames), hidden.shape[1]
-        hidden = through(blocks[:outer], hidden, speech)
-        pairs = (length + 1) // 2
-        padded = functional.pad(hidden * speech, (0, 0, 0, 2 * pairs - length)).unflatten(1, (pairs, 2))
-        halved = padded.mean(2)
-        change = through(blocks[outer:-outer], halved, speech_mask(halved, (output_frames + 1) // 2)) - halved
-        hidden = (padded + change.unsqueeze(2)).flatten(1, 2)[:, :length]
-        logits: Tensor = self.output(self.norm(through(blocks[outer:][-outer:], hidden, speech)))
+        frames = _Frames.of(speech_mask(hidden, output_frames))
+        for block in self.layers:
+            change = block(hidden, frames, dropout.mask(hidden) if dropout else None)
+            hidden = hidden + (dropout(change) if dropout else change)
+        normal = self.norm(hidden).to(hidden.dtype)
+        logits: Tensor = self.output(normal * dropout.mask(normal) if dropout else normal)
         return logits
 
 
 class _Block(nn.Module):
     """It takes away a learnt share of the utterance's mean, which holds the voice and the room."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
         self.norm, self.mean_share = nn.LayerNorm(width), nn.Parameter(torch.full((width,), 0.5))
-        self.nearby = FrameFilters(width, _KERNEL_SIZE)
+        self.nearby = FrameFilters(width, kernel_size)
         self.gated, self.mix = nn.Linear(width, 2 * width), nn.Linear(width, width)
 
-    def forward(self, hidden: Tensor, frames: _Frames) -> Tensor:
+    def forward(self, hidden: Tensor, frames: _Frames, mask: Tensor | None) -> Tensor:
         normal = self.norm(hidden).to(hidden.dtype)
         centred = (normal - (frames.shares @ normal) * self.mean_share.to(normal.dtype)) * frames.speech
         gate, value = self.gated(centred + self.nearby(centred)).chunk(2, 2)
-        change: Tensor = self.mix(functional.silu(gate) * value)
+        gated = functional.silu(gate) * value
+        change: Tensor = self.mix(gated if mask is None else gated * mask)
         return change
 
 
@@ -94,11 +86,12 @@ class _Spectrogram(nn.Module):
         self.third = _Convolution(channels, channels, (3, 3), (1, 1))
         self.join = nn.Linear(-(-description["feature_dim"] // 4) * channels, description["hidden_dim"])
 
-    def forward(self, features: Tensor, output_frames: Tensor) -> Tensor:
+    def forward(self, features: Tensor, output_frames: Tensor, dropout: Dropout | None) -> Tensor:
         maps = self.first(features.unsqueeze(3))
         speech = speech_mask(maps, output_frames).unsqueeze(3)
         maps = self.second(maps * speech) * speech
-        hidden: Tensor = self.join((maps + self.third(maps)).flatten(2))
+        maps = (maps + self.third(maps)).flatten(2)
+        hidden: Tensor = self.join(dropout(maps) * dropout.mask(maps) if dropout else maps)
         return hidden
 
 

@@ -120,13 +120,19 @@ class SpeechOptions(Section):
 class StepOptions(Section):
     """For the objectives whose networks take korch's noise."""
 
-    dropout: float = option(0.1, "train", "Units are scaled at random by 1 ± twice this.", ge=0, le=0.5)
+    dropout: float = option(
+        0.1, "train", "[Noise](training.md#augmentation) on the hidden units.", ge=0, le=0.5
+    )
     frequency_mask: float = option(
         0.2, "train", "SpecAugment: the widest of two bands, as a share of the features.", ge=0, le=0.5
     )
     time_mask: float = option(0.05, "train", "SpecAugment: the share of frames masked.", ge=0, le=0.5)
     perturbation: float = option(
-        0.0, "train", "How far mel features are [warped and tilted](training.md#augmentation).", ge=0, le=4
+        0.0,
+        "train",
+        "How far voice, pace and noise [vary](training.md#augmentation) in mel features.",
+        ge=0,
+        le=4,
     )
     compile: bool = option(False, "running", "Pass the network's layers through `torch.compile`.")
 

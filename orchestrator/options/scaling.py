@@ -26,7 +26,12 @@ class Speech(NamedTuple):
 
 def size_for(speech: Speech) -> dict[str, Any]:
     width = (256 if speech.on_gpu else 150) * within(0.1, speech.hours, 2000) ** 0.15
-    return {"hidden_dim": 32 * round(width / 32), "num_hidden_layers": 12 if speech.on_gpu else 8}
+    return {
+        "hidden_dim": 32 * round(width / 32),
+        "num_hidden_layers": 10 if speech.on_gpu else 6,
+        # A network that hears whole phrases learns a small corpus's by heart.
+        "kernel_size": 3 if speech.hours < 50 else 7,
+    }
 
 
 def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> dict[str, Any]:
@@ -57,6 +62,7 @@ def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> d
     fitted |= {
         "lrate_decay": "linear",
         "weight_decay": two_digits(within(0.05, 0.2 * hours**-0.4, 0.3)),
+        "dropout": two_digits(within(0.05, 0.2 * hours**-0.2, 0.2)),
         "perturbation": float(speech.is_mel),
         # A unit needs about two outputs, so that fast speech has room too.
         "frame_subsampling_factor": 4 if speech.units_per_second < 12.5 else 3,

@@ -80,9 +80,9 @@ class Stepper:
     def logits(self, part: Minibatch, first_row: int = 0) -> Tensor:
         options, features = self.options, part.features
         noise = Noise(self._seed, range(first_row, first_row + len(features)))
-        lengths = part.output_frames * (subsampling := self.network.subsampling)
+        lengths = part.output_frames * self.network.subsampling
         if options.perturbation:
-            features = perturb(features, lengths, options.perturbation, subsampling, noise)
+            features = perturb(features, lengths, options.perturbation, noise)
         if options.frequency_mask or options.time_mask:
             features = spec_augment(features, lengths, options.frequency_mask, options.time_mask, noise)
         is_noisy = options.dropout or self.network.draws_noise
