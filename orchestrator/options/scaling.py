@@ -18,7 +18,6 @@ class Speech(NamedTuple):
 
     hours: float
     utterances: int
-    units_per_second: float
     is_mel: bool
     """Whether the features are known to be log mel energies."""
     on_gpu: bool
@@ -64,8 +63,6 @@ def training_for(speech: Speech, options: Options, chosen: Collection[str]) -> d
         "weight_decay": two_digits(within(0.05, 0.2 * hours**-0.4, 0.3)),
         "dropout": two_digits(within(0.05, 0.2 * hours**-0.2, 0.2)),
         "perturbation": float(speech.is_mel),
-        # A unit needs about two outputs, so that fast speech has room too.
-        "frame_subsampling_factor": 4 if speech.units_per_second < 12.5 else 3,
     }
     if options.objective == "lfmmi":
         fitted |= {

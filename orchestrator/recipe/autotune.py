@@ -59,7 +59,7 @@ def fit_options(
     # Kaldi's scripts have no lexicon, and defaults of their own.
     if not lexicon or options.defaults.fitted_to == len(train):
         return Fit(options, options.defaults)
-    speech = _measure(train, config, lexicon, uses_gpus)
+    speech = _measure(train, config, uses_gpus)
     parts: dict[str, str] = {}
     if not options.defaults.fitted_to:
         options, parts = _with_best_parts(options, speech, lexicon)
@@ -77,9 +77,7 @@ def fit_options(
     return Fit(options.model_copy(update=fresh), defaults, tuple(fresh), speech)
 
 
-def _measure(
-    train: Sequence[Utterance], config: FeatureConfig, lexicon: Lexicon, uses_gpus: Callable[[], bool]
-) -> Speech:
+def _measure(train: Sequence[Utterance], config: FeatureConfig, uses_gpus: Callable[[], bool]) -> Speech:
     def seconds(each: Utterance) -> float:
         # The check names what cannot be read.
         with suppress(InputError):
@@ -87,13 +85,9 @@ def _measure(
                 return matrix_shape(each.features, each)[0] * config.frame_shift_seconds
         return estimate_seconds(each)
 
-    def units(each: Utterance) -> float:
-        # A word that has yet to be guessed has about as many phones as letters.
-        return sum(len(lexicon.pronunciations.get(word, [word])[0]) for word in each.words)
-
     total = max(sampled_sum(seconds, train), 0.01)
     is_mel = not train[0].features and FRONT_ENDS[config.kind].is_mel and config.logarithmic
-    return Speech(total / 3600, len(train), sampled_sum(units, train) / total, is_mel, uses_gpus())
+    return Speech(total / 3600, len(train), is_mel, uses_gpus())
 
 
 def _with_best_parts(

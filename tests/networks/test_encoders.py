@@ -22,7 +22,7 @@ SMALL_CONFORMER = {
     "kernel_size": 3,
     "feedforward_factor": 2,
 }
-SMALL_GCNN = {"model": "gcnn", "hidden_dim": 16, "num_hidden_layers": 3, "conv_channels": 4}
+SMALL_GCNN = {"model": "gcnn", "hidden_dim": 16, "num_hidden_layers": 3, "conv_channels": 4, "kernel_size": 3}
 both = pytest.mark.parametrize("small", [SMALL_CONFORMER, SMALL_GCNN], ids=["conformer", "gcnn"])
 
 
@@ -73,15 +73,13 @@ def test_attention_tells_left_from_right(network):
     )
 
 
-@pytest.mark.parametrize("layers", range(1, 10))
-def test_a_gcnn_runs_each_block_once_and_the_middle_ones_at_half_the_rate(layers):
-    network, seen = new(SMALL_GCNN | {"num_hidden_layers": layers}), []
-    for number, block in enumerate(network.layers):
-        block.register_forward_pre_hook(lambda _, given, at=number: seen.append((at, given[0].shape[1])))
-    assert network(noise(1, 21, 12), torch.tensor([7])).shape[1] == 7
-    numbers, frames = zip(*seen, strict=True)
-    assert numbers == tuple(range(layers)) and frames == frames[::-1] and frames[0] == 7
-    assert frames.count(4) == [0, 0, 1, 2, 1, 2, 3, 4, 3][layers - 1]
+def test_but_for_the_utterances_mean_a_gcnn_sees_only_nearby_frames():
+    network, features = new(SMALL_GCNN), noise(1, 150, 12).requires_grad_()
+    for block in network.layers:
+        block.mean_share.data.zero_()
+    (gradient,) = torch.autograd.grad(network(features, torch.tensor([50]))[0, 25, 0], features)
+    # The blocks reach 3 outputs, two convolutions 2 more, and the first 3 input frames.
+    assert gradient[0].any(1).nonzero().flatten().tolist() == list(range(3 * 20 - 3, 3 * 30 + 3 + 1))
 
 
 @both

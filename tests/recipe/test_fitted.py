@@ -17,7 +17,7 @@ BARE = {"train": "data/train", "test": "data/test", "exp": "exp/bare"}
 
 
 def test_an4_gets_the_settings_that_were_tuned_on_it():
-    assert list(fitted_defaults(Speech(0.63, 846, 10, True, False)).values()) == [
+    assert list(fitted_defaults(Speech(0.63, 846, True, False)).values()) == [
         16,
         20_000,
         2,
@@ -58,7 +58,7 @@ def test_the_minibatch_and_the_rates_are_fitted_together_or_not_at_all(project, 
 def test_any_corpus_gets_a_schedule_of_a_useful_length(log_hours, seconds):
     hours = 10**log_hours
     utterances = max(1, round(hours * 3600 / seconds))
-    options = Options(**fitted_defaults(Speech(hours, utterances, 10, True, False)))
+    options = Options(**fitted_defaults(Speech(hours, utterances, True, False)))
     schedule = plan_for(options, Amounts(3 * utterances, round(3 * hours * 360_000))).schedule
     assert 50 <= len(schedule) <= 60_000
 
@@ -101,22 +101,21 @@ def scaled(speech, **named):
 def test_any_corpus_and_device_get_a_gcnn_that_takes_enough_steps(log_hours, seconds, on_gpu):
     hours = 10**log_hours
     utterances = round(hours * 3600 / seconds)
-    options = scaled(Speech(hours, utterances, 10, True, on_gpu))
+    options = scaled(Speech(hours, utterances, True, on_gpu))
     plan = plan_for(options, Amounts(3 * utterances, round(3 * hours * 360_000)))
     steps_in_a_job = 3 * utterances / plan.pieces_per_epoch / options.minibatch_size
     assert 30 <= len(plan.schedule) <= 60_000 and len(plan.schedule) * steps_in_a_job > 250
 
 
 def test_what_is_named_counts_for_the_options_that_follow_from_it():
-    speech = Speech(5.3, 1519, 15, True, False)
+    speech = Speech(5.3, 1519, True, False)
     ramps = [scaled(speech, num_jobs_initial=a, num_jobs_final=b) for a, b in [(1, 1), (2, 8), (3, 18)]]
     assert [each.minibatch_size for each in ramps] == [8, 4, 2]
     assert [each.initial_effective_lrate for each in ramps] == [0.005, 0.0025, 0.0012]
     assert scaled(speech, minibatch_size=8).initial_effective_lrate == 0.005
     assert scaled(speech, initial_effective_lrate=0.01).final_effective_lrate == 0.0002
     assert scaled(speech._replace(is_mel=False)).perturbation == 0
-    slower = speech._replace(units_per_second=10)
-    assert [scaled(each).frame_subsampling_factor for each in (speech, slower)] == [3, 4]
+    assert [scaled(speech._replace(hours=hours)).kernel_size for hours in (5, 500)] == [3, 7]
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from orchestrator.networks import build_network
+from orchestrator.networks.base import Dropout
 from orchestrator.optimizers import build_optimizer
 from orchestrator.optimizers.muon import Optimizer, orthogonalise
 from orchestrator.options import Options
-from orchestrator.runtime.augment import perturb, spec_augment
+from orchestrator.runtime.augment import _uneven, perturb, spec_augment
 from orchestrator.runtime.device import DTYPES, Device, naming_faults
 from orchestrator.runtime.minibatch import collate
 from orchestrator.runtime.noise import Noise
@@ -191,17 +192,48 @@ def test_noise_is_uniform_and_unrelated_to_its_neighbours():
         assert torch.stack([noise.flatten(), other.flatten()]).corrcoef()[0, 1].abs() < 0.015
 
 
+def perturbed(features, frames, strength=1.0):
+    lengths = torch.full((len(features),), frames)
+    return perturb(features, lengths, strength, Noise(torch.tensor(3), range(len(features))))
+
+
 def test_perturbing_moves_a_formant_a_little_and_leaves_padding_alone():
-    features, lengths = torch.zeros(200, 24, 40), torch.full((200,), 16)
-    features[:, 4:16, 25] = 100
-
-    def perturbed(given):
-        return perturb(given, lengths, 1.0, 4, Noise(torch.tensor(3), range(200)))
-
-    changed = perturbed(features)
-    assert not changed[:, 16:].any()
-    torch.testing.assert_close(perturbed(features[:, :16]), changed[:, :16])
+    features = torch.zeros(200, 100, 40)
+    features[:, :60, 25] = 100 + torch.arange(60) / 10
+    changed = perturbed(features, 60)
+    assert not changed[:, 60:].any()
+    torch.testing.assert_close(perturbed(features[:, :60], 60), changed[:, :60])
     assert set(changed[:, 8].argmax(1).tolist()) == {23, 24, 25, 26, 27}
-    assert set((changed.amax(2) > 10).int().argmax(1).tolist()) == {1, 2, 3, 4}
-    tilts = perturbed(torch.zeros_like(features))[:, 0]
+    tilts = perturbed(torch.zeros_like(features), 60)[:, 0]
     assert 0.4 < tilts.abs().max() <= 0.6 and abs(tilts.mean()) < 0.05
+    assert not perturbed(features, 0).any()
+
+
+@pytest.mark.parametrize(("strength", "farthest"), [(1, 6), (4, 13)])
+@pytest.mark.parametrize("frames", [1, 7, 40, 300])
+def test_an_uneven_pace_keeps_the_order_and_the_ends(frames, strength, farthest):
+    times = torch.arange(frames)
+    taken = _uneven(times, torch.full((200, 1), frames - 1), strength, Noise(torch.tensor(3), range(200)))
+    assert (taken.diff() >= 0).all() and (taken[:, [0, -1]] == times[[0, -1]]).all()
+    assert frames < 300 or (taken - times).abs().max() == farthest
+
+
+def test_half_the_utterances_get_babble_in_their_pauses():
+    features = torch.zeros(400, 200, 40)
+    features[:, :100] = -30
+    changed = perturbed(features, 200)
+    contrasts = (changed[:, 150] - changed[:, 50]).mean(1)
+    noisy = contrasts[contrasts < 20]
+    assert len(noisy) == pytest.approx(200, abs=30) and 2.8 < noisy.min() < 4 and 6.5 < noisy.max() < 8.4
+
+
+def test_plain_dropout_drops_its_share_anew_in_each_frame_and_layer():
+    def masks(rows, frames):
+        dropout = Dropout(0.2, Noise(torch.tensor(3), rows))
+        return torch.stack([dropout.mask(torch.ones(len(rows), frames, 64)) for _ in range(10)])
+
+    whole = masks(range(4), 50)
+    assert whole.unique().tolist() == [0, 1.25] and whole.mean() == pytest.approx(1, abs=0.02)
+    for axis in range(4):
+        assert torch.stack([whole.flatten(), whole.roll(1, axis).flatten()]).corrcoef()[0, 1].abs() < 0.03
+    assert torch.equal(masks(range(2, 4), 30), whole[:, 2:, :30])
