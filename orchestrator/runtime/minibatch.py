@@ -32,6 +32,15 @@ class Minibatch:
     output_counts: list[int]
     label_counts: list[int]
 
+    @property
+    def is_replayable(self) -> bool:
+        """Whether its step launches what any other does."""
+        return True
+
+    def after_random_start(self, steps: int) -> Self:
+        """As it is trained on, so many steps after the network had random weights."""
+        return self
+
     def tensors(self) -> dict[str, Tensor]:
         return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
 

@@ -70,7 +70,9 @@ def train(worker: WorkerState, task: TrainTask, context: JobContext) -> dict[str
     examples = criterion.examples(worker, task, network, TRAIN)
     minibatches, frames = examples.piece(task.piece, task.pieces_per_epoch, task.minibatch)
     context.begin(COMPUTE)
-    total, outputs = run_steps(worker, network, optimizer, minibatches, task, context)
+    total, outputs = run_steps(
+        worker, network, optimizer, minibatches, task, context, random_start=not options.init_model
+    )
 
     objective = total.item() / outputs
     context.begin(SAVE)  # not sooner: reading the objective waits for the steps that a GPU has yet to compute
@@ -115,6 +117,8 @@ def run_steps(
     minibatches: Iterable[Minibatch],
     job: Steps,
     context: JobContext,
+    *,
+    random_start: bool = False,
 ) -> tuple[Tensor, int]:
     """The summed objective and its output frames. Only a worker's first job waits for the device."""
     parts = network, optimizer, job.options, job.precision
@@ -132,7 +136,9 @@ def run_steps(
             stepper.checked = True
             restart = partial(_restart, stepper, optimizer.steps, seed, job)
             choose_paths(stepper, minibatch, context.splits, restart)
-        stepper.step(minibatch, context.splits)
+        stepper.step(
+            minibatch.after_random_start(optimizer.steps) if random_start else minibatch, context.splits
+        )
         outputs += sum(minibatch.output_counts)
         context.heartbeat()
     worker.report = partial(_report, stepper)

@@ -63,7 +63,7 @@ class Stepper:
         seed = self._job_seed + self.optimizer.steps * 0x9E3779B1_7F4A7C15 % 2**62
         self._seed.fill_(seed)
         with self.network.seeded(seed):
-            wanted = GRAPH in self.paths and kind is not None
+            wanted = GRAPH in self.paths and kind is not None and minibatch.is_replayable
             if wanted and (bucket := self._buckets.holding(minibatch.tensors())):
                 launch = partial(self._launch, _held_in(bucket, minibatch), 1)
                 self.graphs.time(self._graph(bucket, kind, launch) if replay else launch)

@@ -101,6 +101,16 @@ def test_the_kernel_gives_the_value_and_the_gradient_that_torch_does(interpreted
     interpreted(check_precision, name, dtype)
 
 
+def check_annealed(steps):
+    logits, minibatch = example("lfmmi", [[0, 1], [0]], [9, 3])
+    compare("lfmmi", logits, minibatch.after_random_start(steps))
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_the_kernel_anneals_as_torch_does(interpreted, steps):
+    interpreted(check_annealed, steps)
+
+
 def check_extremes():
     logits, minibatch = example("lfmmi", [[0, 1, 2]], [8], leaky_hmm_coefficient=1e-8)
     compare("lfmmi", 20 * logits, minibatch, 1e-4)

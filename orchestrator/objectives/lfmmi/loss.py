@@ -4,8 +4,8 @@ The network has two outputs for each pdf: the first half is the chain's, and the
 cross-entropy against the numerator's posteriors.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from orchestrator.runtime.path_sums import chain_gradient, sum_paths
 
 # As in Kaldi: the exponential of such a score, and products of a few, fit a float.
 _LARGEST_SCORE = 30.0
+# An utterance is annealed for one step for every so many outputs, as a longer one has more wrong alignments.
+_FRAMES_PER_STEP = 6
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,22 @@ class ChainMinibatch(Minibatch):
     denominator: Denominator
     l2_regularize: float
     xent_regularize: float
+    annealed_step: int | None = None
+    """The first steps align by flattened scores. Else silence can take the speech, and never give it back."""
+
+    @property
+    def is_replayable(self) -> bool:
+        return self.annealed_step is None
+
+    def after_random_start(self, steps: int) -> Self:
+        is_early = steps * _FRAMES_PER_STEP < max(self.output_counts)
+        return replace(self, annealed_step=steps) if is_early else self
+
+    def flattened(self, scores: Tensor) -> Tensor:
+        """They rise from 0, which gives every alignment its weight in the graph, to the whole scores."""
+        assert self.annealed_step is not None
+        lengths = self.output_frames[: len(scores), None, None].clamp(min=1)
+        return scores * (self.annealed_step * _FRAMES_PER_STEP / lengths).clamp(max=1)
 
     def numerators(self, utterances: int) -> Numerators:
         padded = Numerators(self.pdfs, self.state_weights, self.neighbours, self.arc_weights)
@@ -67,7 +85,10 @@ class _LogProbability(torch.autograd.Function):
     def forward(
         context: Any, scores: Tensor, lengths: Tensor, minibatch: ChainMinibatch
     ) -> tuple[Tensor, Tensor]:
-        said, posteriors = minibatch.numerators(len(scores)).sum_paths(scores, lengths)
+        numerators = minibatch.numerators(len(scores))
+        said, posteriors = numerators.sum_paths(scores, lengths)
+        if minibatch.annealed_step is not None:
+            posteriors = numerators.sum_paths(minibatch.flattened(scores), lengths)[1]
         anything, rivals = minibatch.denominator.sum_paths(scores, lengths, minibatch.output_counts)
         context.save_for_backward(posteriors - rivals)
         context.mark_non_differentiable(posteriors)
@@ -87,10 +108,13 @@ def kernel_lfmmi(logits: Tensor, minibatch: Minibatch) -> Tensor:
 class _KernelObjective(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, minibatch: ChainMinibatch) -> Tensor:
-        lengths = minibatch.output_frames
+        lengths, sizes = minibatch.output_frames, (logits.shape[2] // 2, _LARGEST_SCORE)
         graphs = list(minibatch.numerators(len(logits))), list(minibatch.denominator.packed)
         log_sums: Tensor
-        log_sums, posteriors = sum_paths(logits, lengths, *graphs, logits.shape[2] // 2, _LARGEST_SCORE)
+        log_sums, posteriors = sum_paths(logits, lengths, *graphs, *sizes)
+        if minibatch.annealed_step is not None:
+            flat = minibatch.flattened(chain_scores(logits.float()))
+            posteriors[:, :, :1] = sum_paths(flat, lengths, graphs[0], [], *sizes)[1]
         context.save_for_backward(logits, posteriors, lengths)
         context.regularisers = minibatch.l2_regularize, minibatch.xent_regularize
         return log_sums.sum()

@@ -96,6 +96,19 @@ def test_the_objective_is_the_share_of_all_paths_that_say_the_transcript(options
     assert alone == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.parametrize(("steps", "shares"), [(0, [0, 0]), (1, [0.5, 1]), (2, [1, 1])])
+def test_the_first_steps_align_by_flattened_scores_and_report_the_true_objective(steps, shares):
+    maker = graph_maker(phone_lm_order=3)
+    minibatch, logits = supervised(maker, [["A", "B"], ["A"]], [12, 4]), random_logits(maker, 2, 12)
+    early, scores = minibatch.after_random_start(steps), logits.detach().chunk(2, 2)[0]
+    value = chain_terms(logits.requires_grad_(), early)[0]
+    assert value == chain_terms(logits, minibatch)[0] and early.is_replayable == (steps == 2)
+    flattened = scores * torch.tensor(shares)[:, None, None]
+    said = minibatch.numerators(2).sum_paths(flattened, minibatch.output_frames)[1]
+    rivals = minibatch.denominator.sum_paths(scores, minibatch.output_frames, [12, 4])[1]
+    torch.testing.assert_close(torch.autograd.grad(value, logits)[0].chunk(2, 2)[0], said - rivals)
+
+
 def test_a_leak_adds_a_jump_to_every_state_after_each_frame():
     maker = graph_maker(phone_lm_order=2)
     (graph, shares), logits = maker.denominator(), random_logits(maker, 1, 3)
