@@ -7,17 +7,16 @@ num_hidden_layers: 6
 kernel_size: 3
 phone_lm_order: 3
 min_biphone_count: 200
-num_epochs: 14
+num_epochs: 10
 num_jobs_initial: 2
 num_jobs_final: 2
 minibatch_size: 8
 samples_per_iter: 200000
 initial_effective_lrate: 0.003
 final_effective_lrate: 0.00006
-# A long training on 28 voices needs more noise than the defaults have.
-weight_decay: 0.15
-perturbation: 1.25
-dropout: 0.16
+weight_decay: 0.1
+perturbation: 1
+dropout: 0.15
 beam: 13
 max_active: 3000
 lm_weights: [0.8, 0.9, 1, 1.1, 1.2]
