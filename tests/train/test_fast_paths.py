@@ -14,12 +14,13 @@ from orchestrator.options import Options
 from orchestrator.registry import OBJECTIVES
 from orchestrator.runtime.device import DTYPES, Device
 from orchestrator.runtime.graphs import Graphs
+from orchestrator.runtime.minibatch import Minibatch
 from orchestrator.runtime.worker_state import WorkerState
 from orchestrator.slots.worker import JobContext, OutOfMemoryError
 from orchestrator.train import stepper
 from orchestrator.train.job import run_steps
 from orchestrator.train.tasks import Steps
-from tests.networks.test_encoders import SMALL_CONFORMER
+from tests.networks.test_encoders import SMALL_CONFORMER, SMALL_GCNN
 from tests.objectives.nnet2 import test_pnorm
 from tests.runtime import recording
 from tests.train.test_step import DESCRIPTION, NOISE, examples, steps_of
@@ -49,7 +50,7 @@ def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings)
         {"bottleneck_dim": 8, "optimizer": "muon", **DESCRIPTION},
     )
     worker.has_fast_paths, description["model"] = fast, model
-    description |= SMALL_CONFORMER if model == "conformer" else {}
+    description |= {"conformer": SMALL_CONFORMER, "gcnn": SMALL_GCNN}.get(model, {})
     network = build_network(description)
     network.initialise(torch.Generator().manual_seed(0))
     first = copy.deepcopy(network.to(device).state_dict())
@@ -58,9 +59,8 @@ def train(*, fast, model="tdnnf", splits=1, crashes=0, device="cpu", **settings)
         job = steps_of(rate, piece=piece, **NOISE | settings)
         optimizer.start_job(steps, rate, DTYPES[job.precision])
         minibatches = [examples(worker.device, lengths) for lengths in LENGTHS]
-        total, _ = run_steps(
-            worker, network, optimizer, minibatches, job, JobContext(splits, crashes=crashes)
-        )
+        context = JobContext(splits, crashes=crashes)
+        total, _ = run_steps(worker, network, optimizer, minibatches, job, context, random_start=True)
         totals.append(total.item())
     change = torch.cat([(each - first[name]).flatten() for name, each in network.state_dict().items()])
     return totals, change.cpu(), worker.report()
@@ -188,6 +188,22 @@ def test_a_users_module_is_captured_only_if_it_says_so(capturable, replays, monk
     monkeypatch.chdir(tmp_path)
     report = train(fast=True, model=f"{name}:Net")[2]
     assert ("graph" in report["fast_paths"]) == bool(replays) == capturable and not report["fallbacks"]
+
+
+def test_the_first_steps_after_a_random_start_may_be_unlike_the_others(replays, monkeypatch):
+    class Early(Minibatch):
+        is_replayable = False
+
+    def after_random_start(minibatch, steps):
+        seen.append(steps)
+        return Early(**vars(minibatch) | {"features": -minibatch.features}) if steps < 50 else minibatch
+
+    usual, every, seen = train(fast=True), len(replays), []
+    monkeypatch.setattr(Minibatch, "after_random_start", after_random_start)
+    fast = train(fast=True)
+    assert seen == [*range(6), *range(50, 56)] and 0 < len(replays) - every < every
+    assert "graph" in fast[2]["fast_paths"] and fast[0] != usual[0]
+    assert_alike(fast, train(fast=False), 1e-3)
 
 
 @pytest.mark.gpu
