@@ -185,8 +185,8 @@ def test_a_model_that_is_lost_with_its_worker_costs_only_its_job(in_memory, tmp_
 
 
 def test_weights_that_a_last_step_has_ruined_are_found_in_the_sum(tmp_path, monkeypatch, capfd):
-    def ruining(worker, network, optimizer, minibatches, task, context):
-        result = run_steps(worker, network, optimizer, minibatches, task, context)
+    def ruining(worker, network, optimizer, minibatches, task, context, **rest):
+        result = run_steps(worker, network, optimizer, minibatches, task, context, **rest)
         if task.output.match("2.3.safetensors"):
             network.output.bias.data[0] = np.inf
         return result
