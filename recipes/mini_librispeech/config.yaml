@@ -7,7 +7,7 @@ num_hidden_layers: 6
 kernel_size: 3
 phone_lm_order: 3
 min_biphone_count: 200
-num_epochs: 10
+num_epochs: 18
 num_jobs_initial: 2
 num_jobs_final: 2
 minibatch_size: 8
