@@ -29,7 +29,7 @@ def open_examples(*_):
     return SimpleNamespace(piece=lambda *_: ([], 1))
 
 
-def run_steps(worker, network, optimizer, _minibatches, task, _context):
+def run_steps(worker, network, optimizer, _minibatches, task, _context, **_):
     end = time.perf_counter() + SECONDS
     for tensor in (*network.state_dict().values(), *optimizer.state.values()):
         tensor.view(-1)[::STRIDE] += change(task.piece)
