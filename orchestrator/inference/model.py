@@ -16,7 +16,7 @@ from orchestrator.decode.search import Weights
 from orchestrator.decode.searchers import Search
 from orchestrator.errors import DamagedFileError, InputError, KorchError
 from orchestrator.experiment.model_file import read_model, weights_of, write_model
-from orchestrator.experiment.paths import TRAIN, Experiment
+from orchestrator.experiment.paths import Experiment
 from orchestrator.features.config import FeatureConfig, Kind, read_feature_config
 from orchestrator.features.kinds import kind_of_features, kind_of_model, mismatch, sample_features
 from orchestrator.inference.chain_dir import convert_chain_dir, is_chain_dir
@@ -41,8 +41,8 @@ class Model:
     """Not known of a model that was trained on ready-made features."""
     scratch: TemporaryDirectory[str] | None = None
     """Where a model of Kaldi's has been converted to. It goes with this object."""
-    training_data: Path | None = None
-    """An experiment's data directory."""
+    experiment: Experiment | None = None
+    """Where its training set is, unless it is an export."""
 
     def code(self) -> str | None:
         """The user's class that running it would import, if any."""
@@ -146,7 +146,7 @@ def _from_experiment(experiment: Experiment, best: bool) -> Model:
     features = _feature_config(read_model(experiment.final).fields.get("features"))
     network = experiment.best if best else experiment.final
     search, weights = read_choice(experiment.choice)
-    return Model(network, experiment.graph, search, weights, features, training_data=experiment.data(TRAIN))
+    return Model(network, experiment.graph, search, weights, features, experiment=experiment)
 
 
 def _from_chain_dir(path: Path, best: bool, graph: Path | None) -> Model:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -20,18 +19,19 @@ from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.decode.search import check_scores
 from orchestrator.decode.symbols import TOKENS_FILE, read_symbols
-from orchestrator.errors import InputError, KorchError
+from orchestrator.errors import KorchError
 from orchestrator.features.config import FeatureConfig
 from orchestrator.features.extract import write_shard
 from orchestrator.features.store import FeatureSet, gather
-from orchestrator.inference.alignment.boundaries import Refiner, cepstra_of_audio, cepstra_of_features
+from orchestrator.inference.alignment.boundaries import Refiner
+from orchestrator.inference.alignment.cepstra import Cepstra
 from orchestrator.inference.alignment.draft import Draft
 from orchestrator.inference.alignment.frames import Frames, Outputs, joined
 from orchestrator.inference.alignment.inputs import has_own_audio, read_transcribed, transcribed_file
 from orchestrator.inference.alignment.pronouncing import Pronouncer
 from orchestrator.inference.alignment.result import Alignment
 from orchestrator.inference.alignment.tracking import Tracker
-from orchestrator.inference.alignment.trained import SoundsFile, training_sample
+from orchestrator.inference.alignment.trained import Sounds, SoundsFile, training_sample
 from orchestrator.inference.alignment.viterbi import Ways, best_path, fewest_frames
 from orchestrator.inference.chain_dir import is_chain_dir
 from orchestrator.inference.model import AnyPath, find_model
@@ -79,7 +79,7 @@ class Aligner:
         if self._model.search.kind == "hmm":
             raise KorchError(_OF_KALDI.format(model))
         self._model.require_trust(trust_code)
-        self._trusts_code, self._sounds = trust_code, SoundsFile(self._model)
+        self._sounds = SoundsFile(self._model)
         self._has_named_features = bool(mfcc_config or fbank_config)
         with cpu_worker() as worker:
             self._network, self._description = worker.trained_network(self._model.network)
@@ -88,8 +88,9 @@ class Aligner:
         self._outputs = Outputs(self._description["units"], pdf_names)
         self._lexicon = Path(lexicon) if lexicon else None
         self._pronouncer = Pronouncer(graph, self._outputs, self._model.search.unspaced, self._lexicon)
-        # Only the frame shift is taken from the stand-in, where the features are ready-made.
-        self._config = self._model.features or FeatureConfig("mfcc")
+        # Only the kind and the frame shift are taken from the stand-in, where the features are ready-made.
+        self._config = self._model.features or FeatureConfig(self._model.feature_kind() or "mfcc")
+        self._cepstra = Cepstra(self._config)
         self._step = self._config.frame_shift_seconds * self._network.subsampling
 
     def data(self, path: AnyPath) -> Iterator[Alignment]:
@@ -116,60 +117,43 @@ class Aligner:
         (alignment,) = self._align([utterance], [heard])
         return alignment
 
-    @cached_property
-    def trained_sums(self) -> Array | None:
-        """How the units sound in the training speech. An experiment learns it on first need."""
-        if (sums := self._sounds.read()) is not None or not self._model.training_data:
-            return sums
-        if (sums := self._learn(list(training_sample(self._model, self._trusts_code)))) is None:
-            warn(
-                f"korch can read none of the training audio of {self._name}, so it aligns a lone clip less "
-                "exactly. If that audio comes from pipes, add --trust-code once."
-            )
+    def learn_sounds(self) -> Sounds | None:
+        """From an experiment's training set."""
+        model, pronouncer, scale = self._model, self._pronouncer, self._cepstra.scale
+        if not (model.experiment and scale):
             return None
-        # The experiment may be read-only.
-        with suppress(OSError):
-            self._sounds.write(sums)
-        return sums
-
-    def _learn(self, utterances: Sequence[Utterance]) -> Array | None:
-        if not utterances:
+        if not (samples := list(training_sample(model.experiment, self._description))):
             return None
-        say(f"learning how the units sound, from {counted(len(utterances), 'training utterance')}")
-        model, pronouncer = self._model, self._pronouncer
+        say(f"learning how the units sound, from {counted(len(samples), 'training utterance')}")
         if self._lexicon:
             # What is kept must not depend on one command's lexicon.
             pronouncer = Pronouncer(model.graph, self._outputs, model.search.unspaced)
-        ways = pronouncer.ways(
-            dict.fromkeys(word for each in utterances for word in pronouncer.words(each.words))
-        )
-        reader = AudioReader(int(self._config["channel"]))
+        texts = [pronouncer.words(each.words) for each in samples]
+        ways = pronouncer.ways(dict.fromkeys(chain.from_iterable(texts)))
         refiner = Refiner(self._outputs.any_speech + 1, self._step)
-        # The segments of a recording go together, so that it is piped or decoded once.
-        for each in sorted(utterances, key=lambda each: (each.audio or "", each.segment or ())):
-            # A damaged training file is no fault of what the user is aligning.
-            with suppress(InputError):
-                heard = self._hear(each, blocks := _blocks(reader, each))
-                _refine(refiner, self._draft(pronouncer.words(each.words), ways, heard.pieces), blocks())
+        for words, each in zip(texts, samples, strict=True):
+            draft = self._draft(words, ways, self._in_slices(each.normalised))
+            refiner.add(draft.units, [self._cepstra.of_features(each.features)])
         refiner.flush()
-        return refiner.learnt if refiner.learnt.any() else None
+        return Sounds(refiner.learnt, scale) if refiner.learnt.any() else None
+
+    @cached_property
+    def _trained_sums(self) -> Array | None:
+        sounds = self._sounds.get(self.learn_sounds)
+        # A model of ready-made features takes whichever config the user names.
+        return sounds.sums if sounds and sounds.scale == self._cepstra.scale else None
 
     def _align(self, utterances: Sequence[Utterance], heard: Iterable[_Heard]) -> Iterator[Alignment]:
         ways = self._pronounce(utterances)
-        # Cepstra of ready-made features are on another scale than those of audio.
-        is_audio = not any(each.features for each in utterances)
-        refiner = Refiner(
-            self._outputs.any_speech + 1, self._step, lambda: self.trained_sums if is_audio else None
-        )
+        refiner = Refiner(self._outputs.any_speech + 1, self._step, lambda: self._trained_sums)
         waiting: list[Callable[[], Alignment]] = []
         for utterance, pieces, source in heard:
             draft = self._draft(self._pronouncer.words(utterance.words), ways, pieces)
             if isinstance(source, np.ndarray):
-                shift, kind = self._config.frame_shift_seconds, self._kind_of_ready_made
-                refiner.add(draft.units, [cepstra_of_features(source, shift, kind != "fbank")])
-                seconds = len(source) * shift
+                refiner.add(draft.units, [self._cepstra.of_features(source)])
+                seconds = len(source) * self._config.frame_shift_seconds
             else:
-                seconds = _refine(refiner, draft, source())
+                seconds = _refine(refiner, draft, self._cepstra, source())
             waiting.append(partial(draft.finished, utterance, seconds, self._model.search.unspaced))
             if refiner.is_full or len(waiting) == _MOST_WAITING:
                 refiner.flush()
@@ -203,10 +187,6 @@ class Aligner:
         if not self._has_named_features:
             self._model.check_feature_kind(self._name, path, utterances)
 
-    @property
-    def _kind_of_ready_made(self) -> str | None:
-        return self._config.kind if self._model.features else self._model.feature_kind()
-
     def _hear(self, utterance: Utterance, blocks: Callable[[], Iterable[Audio]]) -> _Heard:
         """Only the speech, as it is found."""
         config = self._model.feature_config(self._name)
@@ -225,6 +205,7 @@ class Aligner:
                 write_shard(clips, self._config, [1.0], Path(scratch), 0)
                 gather(Path(scratch), 1)
                 features = FeatureSet(Path(scratch), self._description["cmvn"])
+                plain = FeatureSet(Path(scratch), "none")
                 rows = {key: row for row, key in enumerate(features.ids)}
                 if features.frames.any():
                     check_dimension(path, features.dim, self._description)
@@ -239,7 +220,8 @@ class Aligner:
                         yield self._hear(each, _blocks(reader, each))
                         continue
                     pieces = [scored[each.id]] if each.id in scored else self._in_slices(matrices[each.id])
-                    yield _Heard(each, pieces, matrices[each.id] if each.features else _blocks(reader, each))
+                    source = plain[rows[each.id]] if each.features else _blocks(reader, each)
+                    yield _Heard(each, pieces, source)
 
     def _in_slices(self, features: Array) -> Iterator[Frames]:
         size = self._network.subsampling * round(CLIP_SECONDS / 2 / self._step)
@@ -262,7 +244,7 @@ def _blocks(reader: AudioReader, utterance: Utterance) -> Callable[[], Iterable[
     return partial(reader.blocks_of, utterance, BLOCK_SECONDS)
 
 
-def _refine(refiner: Refiner, draft: Draft, blocks: Iterable[Audio]) -> float:
+def _refine(refiner: Refiner, draft: Draft, cepstra: Cepstra, blocks: Iterable[Audio]) -> float:
     """Returns the seconds of the audio."""
     lengths = []
 
@@ -272,7 +254,7 @@ def _refine(refiner: Refiner, draft: Draft, blocks: Iterable[Audio]) -> float:
             yield block
 
     audio = measured()
-    refiner.add(draft.units, cepstra_of_audio(audio))
+    refiner.add(draft.units, cepstra.of_audio(audio))
     for _ in audio:
         pass
     return sum(lengths)

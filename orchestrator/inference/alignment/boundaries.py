@@ -12,16 +12,13 @@ from itertools import pairwise
 import numpy as np
 
 from orchestrator.base.tensors import Array
-from orchestrator.corpus.audio import Audio
-from orchestrator.features.config import FeatureConfig
+from orchestrator.inference.alignment.cepstra import DIM, SHIFT
 from orchestrator.inference.alignment.frames import PAUSE
 
 UNIT = np.dtype([("word", np.int32), ("unit", np.int32), ("start", float), ("end", float)])
 """With its word's place in the text, and its times in seconds."""
 NO_WORD = -1
 
-_CONFIG = FeatureConfig("mfcc", {"snip-edges": False, "use-energy": False})
-_SHIFT = _CONFIG.frame_shift_seconds
 _MOST_STATES = 3
 # At first the states of a unit share one Gaussian, or they would keep to wherever the marks have put them.
 _TIED_PASSES, _PASSES = 4, 3
@@ -40,19 +37,6 @@ _SLACK, _SHORTEST_PAUSE, _LONGEST_CLOSURE = 6, 3, 15
 _MARGIN, _LONG_PHRASE, _GOOD_CUT = 50, 1500, 30
 
 
-def cepstra_of_audio(blocks: Iterable[Audio]) -> Iterator[Array]:
-    computer = _CONFIG.computer()
-    return (computer.compute(block.resampled(_CONFIG.sample_rate), "") for block in blocks)
-
-
-def cepstra_of_features(features: Array, shift: float, are_cepstra: bool) -> Array:
-    """For an utterance that comes without its audio."""
-    dim, orders = features.shape[1], np.arange(_CONFIG.dim)
-    cosines = np.cos(np.pi / dim * np.outer(np.arange(dim) + 0.5, orders))
-    rows = (np.arange(round(len(features) * shift / _SHIFT)) * (_SHIFT / shift)).astype(int)
-    return np.asarray(features[rows] @ (np.eye(dim, len(orders)) if are_cepstra else cosines), np.float32)
-
-
 class Refiner:
     """Gathers some minutes of speech at a time. `flush` changes the times in the arrays that were added."""
 
@@ -61,11 +45,11 @@ class Refiner:
 
         `trained` gives what another has `learnt` from the training speech. A full batch needs none.
         """
-        self._states = int(np.clip(step / _SHIFT + 1e-6, 1, _MOST_STATES))
+        self._states = int(np.clip(step / SHIFT + 1e-6, 1, _MOST_STATES))
         self._phrases: list[_Phrase] = []
         self._frames = 0
         self._trained = trained
-        self.learnt = np.zeros((units * self._states, 4 * _CONFIG.dim + 1))
+        self.learnt = np.zeros((units * self._states, 4 * DIM + 1))
         """Models store it, so a change to its meaning needs a new format in `trained.py`."""
 
     @property
@@ -73,7 +57,7 @@ class Refiner:
         return self._frames >= _BATCH
 
     def add(self, units: Array, cepstra: Iterable[Array]) -> None:
-        blocks, held, offset = iter(cepstra), np.zeros((0, _CONFIG.dim), np.float32), 0
+        blocks, held, offset = iter(cepstra), np.zeros((0, DIM), np.float32), 0
         _close_gaps(units)
         for rows, first, end in _phrases(units):
             while offset + len(held) < end and (block := next(blocks, None)) is not None:
@@ -134,7 +118,7 @@ class Refiner:
 
 
 def _in_frames(units: Array) -> list[Array]:
-    return [np.rint(units[name] / _SHIFT).astype(int) for name in ("start", "end")]
+    return [np.rint(units[name] / SHIFT).astype(int) for name in ("start", "end")]
 
 
 def _begin_words(units: Array) -> Array:
@@ -145,7 +129,7 @@ def _close_gaps(units: Array) -> None:
     """A network may mark a word's first or last unit on the far side of a pause. It rejoins the others."""
     gaps = units["start"] - np.roll(units["end"], 1)
     edges = np.append(np.flatnonzero(begins := _begin_words(units)), len(units))
-    for row in np.flatnonzero(~begins & (gaps > _MARGIN * _SHIFT)):
+    for row in np.flatnonzero(~begins & (gaps > _MARGIN * SHIFT)):
         first, end = edges[np.searchsorted(edges, row) - 1 :][:2]
         fewer, shift = (
             (units[first:row], gaps[row]) if row - first <= end - row else (units[row:end], -gaps[row])
@@ -229,5 +213,5 @@ class _Phrase:
                 self.labels[start:end] = state
                 spans += [(start, end)] if state else []
                 end = start
-        seconds = (np.array(spans[::-1]).reshape(len(self._units), -1) + self._offset) * _SHIFT
+        seconds = (np.array(spans[::-1]).reshape(len(self._units), -1) + self._offset) * SHIFT
         self._units["start"], self._units["end"] = seconds[:, 0], seconds[:, -1]

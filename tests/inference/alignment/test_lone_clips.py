@@ -12,6 +12,7 @@ from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model, write_model
 from orchestrator.inference import Aligner, export_model
 from orchestrator.inference.alignment.boundaries import UNIT, Refiner
+from tests.workflow.project import Project
 
 KEPT, EXPORTED = "final.sounds.safetensors", "model.sounds.safetensors"
 
@@ -95,31 +96,39 @@ def test_a_read_only_experiment_gives_the_same_times_and_export(exp, clips, tmp_
     assert (tmp_path / "out" / EXPORTED).exists() and not list(exp.glob("*sounds*"))
 
 
-def test_training_audio_that_is_gone_or_damaged_is_passed_over(exp, clips, tmp_path, capfd):
-    good, *rest = read_data_dir(exp / "data/train")
-    (tmp_path / "cut.wav").write_text("RIFF")
-    bad = [
-        replace(each, audio=str(tmp_path / name))
-        for each, name in zip(rest, ("gone.wav", "cut.wav"), strict=False)
-    ]
-    for name, utterances in {"none": bad, "some": [good, *bad]}.items():
-        write_data_dir(exp / "data/train", utterances)
-        export_model(exp, tmp_path / name)
-        assert times(exp, clips[:1]) == times(tmp_path / name, clips[:1])
-        assert (tmp_path / name / EXPORTED).exists() == (name == "some")
-        assert ("none of the training audio" in capfd.readouterr().err) == (name == "none")
-
-
-def test_ready_made_training_features_and_a_lost_list_teach_nothing(exp, clips, tmp_path):
-    (tmp_path / "feats.ark").touch()
-    change_training(exp, lambda each: replace(each, audio=None, features=f"{tmp_path}/feats.ark:0"))
+def test_the_training_audio_is_neither_read_nor_piped(exp, tmp_path):
+    export_model(exp, tmp_path / "before")
+    (exp / KEPT).unlink()
+    change_training(exp, lambda each: replace(each, audio=f"touch {tmp_path}/ran |"))
     export_model(exp, tmp_path / "out")
-    shutil.rmtree(exp / "data/train")
+    assert (tmp_path / "out" / EXPORTED).read_bytes() == (tmp_path / "before" / EXPORTED).read_bytes()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("lost", ["data/train", "features/train"])
+def test_a_lost_training_set_costs_only_a_warning(exp, clips, tmp_path, capfd, lost):
+    shutil.rmtree(exp / lost)
+    export_model(exp, tmp_path / "out")
+    assert "the training set cannot be read" in capfd.readouterr().err
     assert times(exp, clips[:1]) == times(tmp_path / "out", clips[:1]) and not (exp / KEPT).exists()
 
 
-def test_an_experiments_pipes_run_only_if_it_is_trusted(exp, clips, tmp_path):
-    change_training(exp, lambda each: replace(each, audio=f"touch {tmp_path}/ran; cat '{each.audio}' |"))
+def test_borrowed_features_teach_for_as_long_as_they_are_the_same(tmp_path, monkeypatch, capfd):
+    project, borrower = Project.create(tmp_path), tmp_path / "exp/borrower"
+    monkeypatch.chdir(tmp_path)
+    project.run_here(target="egs")
+    project.run_here(exp=borrower, egs_dir="exp/tiny", num_epochs=1)
+    assert Aligner(borrower).learn_sounds()
+    project.run_here(target="features", feature_config="conf/mfcc_hires.conf")
+    assert not Aligner(borrower).learn_sounds()
+    assert "exp/tiny, which lent its features, is gone or has others" in capfd.readouterr().err
+
+
+def test_a_model_of_ready_made_features_keeps_its_sounds_for_audio(exp, clips, tmp_path):
+    expected, stored = times(exp, clips[:4]), read_model(exp / "final.safetensors")
+    write_model(exp / "final.safetensors", stored.tensors, {**stored.fields, "features": None}, durable=False)
     export_model(exp, tmp_path / "out")
-    assert times(exp, clips[:1]) and not (tmp_path / "ran").exists()
-    assert times(exp, clips[:1], trust_code=True) and (exp / KEPT).exists()
+    config = tmp_path / "fbank.conf"
+    settings = stored.fields["features"]["settings"]
+    config.write_text("".join(f"--{name}={value}\n" for name, value in settings.items()))
+    assert times(tmp_path / "out", clips[:4], fbank_config=config) == expected
