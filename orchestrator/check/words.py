@@ -224,9 +224,8 @@ def _check_coverage(
     if unknown.total() > _HIGH_OOV_RATE * counts.total():
         shown = ", ".join(repr(word[:60]) for word, _ in unknown.most_common(_WORDS_SHOWN))
         problem = f"are not in {source}, so many or all will be missed, such as {shown}"
-        report(
-            "high-oov-rate", unknown, f"{problem}. Give an lm or lm_text, and any lexicon, with more words."
-        )
+        fix = "Give an lm or lm_text with more words, and add them to the lexicon if there is one."
+        report("high-oov-rate", unknown, f"{problem}. {fix}")
 
 
 def _check_derived_alphabet(options: Options, inputs: Inputs, problems: Problems) -> None:

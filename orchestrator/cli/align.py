@@ -36,7 +36,8 @@ def main(arguments: list[str]) -> int:
     from orchestrator.inference.writers import ctm_lines
 
     if given.text and given.text.suffix.lower() in AUDIO_SUFFIXES:
-        raise InputError(given.text, None, "it is audio. Give the recording first, and then its transcript.")
+        fix = "Give a recording and then its transcript, or one folder of recordings with their texts."
+        raise InputError(given.text, None, f"it is audio. {fix}")
     flags = {name: value for name, value in model_flags(given).items() if name != "graph"}
     aligner = Aligner(given.model, lexicon=given.lexicon, **flags)
     alignments = [aligner.file(given.data, read_text(given.text))] if given.text else aligner.data(given.data)

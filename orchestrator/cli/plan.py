@@ -51,9 +51,8 @@ def _read_snakemake_line(words: list[str], file: str | None) -> tuple["ResolvedO
 
     flags, others = parse_options(words)
     if others:
-        raise KorchError(
-            f"{others[0]!r} is not an option. Write NAME=VALUE, or begin with `korch plan nnet2`."
-        )
+        fix = "Write NAME=VALUE, in quotes if it has spaces, or begin with `korch plan nnet2`."
+        raise KorchError(f"{others[0]!r} is not an option. {fix}")
     machine = Machine.take_from(flags)
 
     def command(changes: Mapping[str, object]) -> str:
@@ -71,6 +70,7 @@ def _rows(forecast: "Forecast", *, measure: bool) -> Iterator[tuple[str, str]]:
     utterances = counted(amounts.utterances // forecast.copies, "training utterance")
     speeds = f" at {forecast.copies} speeds" if forecast.copies > 1 else ""
     yield "data", f"{utterances}{speeds}, about {amounts.frames:,} frames"
+    yield "model", f"{forecast.fit.options.model}, with objective={forecast.fit.options.objective}"
     if forecast.fit.fresh:
         yield "defaults", forecast.fit.describe()
     yield "schedule", plan.describe()

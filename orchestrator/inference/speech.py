@@ -61,6 +61,16 @@ def find_speech(blocks: Iterable[Audio]) -> Iterator[Stretch]:
         yield from map(window.stretch, window.last_spans())
 
 
+def is_clip(blocks: Iterable[Audio]) -> bool:
+    """Whether `find_speech` leaves it whole. It reads no more than it takes to tell."""
+    samples, rate = np.zeros(0, np.float32), 1.0
+    for block in blocks:
+        samples, rate = np.concatenate([samples, block.samples]), block.rate
+        if len(samples) > _LONGEST_PIECE * _frame_size(rate):
+            return False
+    return bool(len(samples)) and _Window(Audio(samples, rate), 0).is_clip()
+
+
 _Span = tuple[int, int]
 
 
@@ -85,11 +95,14 @@ class _Window:
         # Some of the pause stays, to show the floor.
         return settled, max(rest - _PAUSE, settled[-1][1] if settled else 0)
 
-    def last_spans(self) -> list[_Span]:
+    def is_clip(self) -> bool:
         runs, count = _runs(self._active, _CLIP_PAUSE), len(self._active)
         first, end = runs[0] if runs else (0, 0)
-        is_clip = not self._offset and count <= _LONGEST_PIECE and len(runs) <= 1
-        return [(0, count)] if is_clip and max(first, count - end) <= _CLIP_EDGE else self._spans()
+        is_short = not self._offset and count <= _LONGEST_PIECE
+        return is_short and len(runs) <= 1 and max(first, count - end) <= _CLIP_EDGE
+
+    def last_spans(self) -> list[_Span]:
+        return [(0, len(self._active))] if self.is_clip() else self._spans()
 
     def stretch(self, span: _Span) -> Stretch:
         first, end = span

@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.errors import KorchError
-from orchestrator.options import Options, Part, Section, names_in, option
+from orchestrator.options import Options, Part, Section, names_in, option, option_fields
 from orchestrator.options.scaling import Speech, size_for, training_for
 from orchestrator.options.section import as_mapping
 from orchestrator.registry import NETWORKS
@@ -71,12 +71,15 @@ def unfolded(values: Mapping[str, Any], model: object, from_files: Container[str
     rest = {name: value for name, value in nested.items() if name not in declared}
     if rest and not takes_rest:
         (nearest,) = difflib.get_close_matches(name := min(rest), declared, 1, 0)
-        raise KorchError(
-            f"{MODEL_OPTIONS} has {name!r}, which is no network's option. Did you mean {nearest}?"
-        )
+        fix = f"Set {name} outside the mapping." if name in option_fields() else f"Did you mean {nearest}?"
+        raise KorchError(f"{MODEL_OPTIONS} has {name!r}, which is no network's option. {fix}")
     flat = {name: value for name, value in values.items() if name != MODEL_OPTIONS}
     # What is typed counts before what a file says.
     typed = {name for name in flat if MODEL_OPTIONS in from_files and name not in from_files}
+    for name in sorted(declared & nested.keys() & flat.keys()):
+        is_tie = (name in from_files) == (MODEL_OPTIONS in from_files)
+        if is_tie and flat[name] is not None and str(flat[name]) != str(nested[name]):
+            raise KorchError(f"{name} is {flat[name]}, and {nested[name]} in {MODEL_OPTIONS}. Keep only one.")
     flat |= {name: value for name, value in nested.items() if name in declared - typed}
     return flat | ({MODEL_OPTIONS: rest} if takes_rest else {})
 

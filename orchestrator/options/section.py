@@ -50,7 +50,7 @@ def as_mapping(value: Any) -> dict[str, Any]:
     # YAML reads `{name:value}` as a name with no value.
     if isinstance(value, Mapping | None) and all(str(name).isidentifier() for name in value or ()):
         return {name: _as_written(each) for name, each in (value or {}).items()}
-    raise ValueError('a mapping, such as "{name: value, other: value}"')
+    raise ValueError('a mapping, such as "{name: value, other: value}", with a space after each colon')
 
 
 def _as_written(value: Any) -> Any:

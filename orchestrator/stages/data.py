@@ -64,7 +64,8 @@ def write_data(context: Context) -> list[Path]:
         say(f"the units are the {spelling.units} of {spelling.path}")
     elif spelling:
         is_default = spelling.units == UNITS.default and not context.options.units
-        say(f"the units are {spelling.units}" + (", as there is no lexicon" if is_default else ""))
+        reason, count = ", as there is no lexicon" * is_default, len(spelling.lexicon(()).units)
+        say(f"the units are {spelling.units}{reason}: {count:,} in all")
     if texts := context.options.lm_texts:
         sources = ", ".join(map(str, filter(None, [*texts, plan.lm])))
         say(f"the language model is made from {sources} and the training text")

@@ -13,7 +13,7 @@ import numpy as np
 from orchestrator.base.console import say, warn
 from orchestrator.base.tensors import Array
 from orchestrator.base.wording import counted
-from orchestrator.corpus.audio import Audio, AudioReader, blocks_of_samples, estimate_seconds
+from orchestrator.corpus.audio import Audio, AudioReader, blocks_of_samples
 from orchestrator.corpus.utterance import Utterance
 from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
@@ -36,6 +36,7 @@ from orchestrator.inference.alignment.viterbi import Ways, best_path, fewest_fra
 from orchestrator.inference.chain_dir import is_chain_dir
 from orchestrator.inference.model import AnyPath, find_model
 from orchestrator.inference.recordings import BLOCK_SECONDS, Recording, SpeechFeatures
+from orchestrator.inference.speech import is_clip
 from orchestrator.runtime.worker_state import cpu_worker
 from orchestrator.slots.worker import JobContext
 
@@ -196,9 +197,11 @@ class Aligner:
         return _Heard(utterance, (self._frames([matrix], start)[0] for start, matrix in pieces), blocks)
 
     def _hear_all(self, path: Path, utterances: Sequence[Utterance]) -> Iterator[_Heard]:
-        """Clips are normalised by their speakers, as in training."""
+        """Clips are normalised by their speakers, as in training. A long silence would spoil that mean."""
         reader = AudioReader(int(self._config["channel"]))
-        clips = [each for each in utterances if each.features or estimate_seconds(each) <= CLIP_SECONDS]
+        # The segments of a recording go together, so that it is piped or decoded once.
+        by_audio = sorted(utterances, key=lambda each: (each.audio or "", each.segment or ()))
+        clips = [each for each in by_audio if each.features or is_clip(_blocks(reader, each)())]
         with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
             rows: dict[str, int] = {}
             if clips:

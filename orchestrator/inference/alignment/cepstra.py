@@ -50,7 +50,8 @@ class Cepstra:
         """With no mean taken off."""
         seconds = len(features) * self._config.frame_shift_seconds
         if self._are_samples and len(features):
-            features = _MFCC.computer().compute(features.ravel() * (_LOUDNESS / (features.std() or 1)), "")
+            gain = np.float32(_LOUDNESS / (features.std() or 1))
+            features = _MFCC.computer().compute(features.ravel() * gain, "")
         return _spread(self._reduced(features), seconds)
 
     def _reduced(self, features: Array) -> Array:

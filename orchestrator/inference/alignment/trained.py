@@ -71,10 +71,10 @@ class SoundsFile:
 def training_sample(experiment: Experiment, description: dict[str, Any]) -> Iterator[Sample]:
     """A few minutes, the same each time. The stored features need neither the audio nor its pipes."""
     try:
-        folder, frames = _features(experiment), 0
+        (lists, folder), frames = _training_set(experiment), 0
         plain, normalised = FeatureSet(folder, "none"), FeatureSet(folder, description["cmvn"])
         check_dimension(folder, plain.dim, description)
-        words = {each.id: each.words for each in read_data_dir(experiment.data(TRAIN), Problems())}
+        words = {each.id: each.words for each in read_data_dir(lists, Problems())}
         rows = [row for row, key in enumerate(plain.source_ids) if key in words and plain.frames[row]]
         Random(0).shuffle(rows)
         # Copies at other speeds come last.
@@ -86,11 +86,12 @@ def training_sample(experiment: Experiment, description: dict[str, Any]) -> Iter
         warn(f"a lone clip may be aligned less exactly, as the training set cannot be read: {error}")
 
 
-def _features(experiment: Experiment) -> Path:
-    plan = stored_plan(experiment)
-    if not (egs_dir := plan.get("options", {}).get("egs_dir")):
-        return experiment.features(TRAIN)
-    lender = Experiment(lender_of(Path(egs_dir)))
-    if stored_plan(lender).get("feature_config") != plan["feature_config"]:
-        raise KorchError(f"{lender.root}, which lent its features, is gone or has others now.")
-    return lender.features(TRAIN)
+def _training_set(experiment: Experiment) -> tuple[Path, Path]:
+    """The lists and the features. Replaced training has none of its own, and any that are alike will do."""
+    outer = Experiment(experiment.root.resolve().parent.parent)
+    owner = outer if experiment.root.resolve().parent == outer.previous else experiment
+    egs_dir = stored_plan(owner).get("options", {}).get("egs_dir")
+    maker = Experiment(lender_of(Path(egs_dir))) if egs_dir else owner
+    if stored_plan(maker).get("feature_config") != stored_plan(experiment).get("feature_config"):
+        raise KorchError(f"{maker.root}, which had its features, is gone or has others now.")
+    return owner.data(TRAIN), maker.features(TRAIN)

@@ -139,6 +139,21 @@ def test_recordings_need_only_their_texts_beside_them(aligner, utterances, tmp_p
         aligner.data(tmp_path)
 
 
+@pytest.mark.parametrize("noise", [0, 3])
+def test_long_silences_in_a_set_move_no_word_of_any_clip(aligner, utterances, tmp_path, noise):
+    samples, rate = soundfile.read(utterances[0].audio, dtype="int16")
+    silence = np.random.default_rng(0).normal(0, noise, 10 * rate).astype(np.int16)
+    (tmp_path / "ann").mkdir()
+    for name, parts in {"padded": [silence, samples, silence], "plain": [samples], "void": [silence]}.items():
+        soundfile.write(tmp_path / f"ann/{name}.wav", np.concatenate(parts), rate)
+        (tmp_path / f"ann/{name}.txt").write_text(" ".join(utterances[0].words))
+    padded, plain, void = aligner.data(tmp_path)
+    # The clip's own noise stands out from the silence, so the outer words may take it.
+    times = [np.ravel([word[1:3] for word in each.words])[1:-1] for each in (padded, plain)]
+    assert np.allclose(times[0] - 10, times[1], atol=0.1) and max(padded.misfit, plain.misfit) < 10
+    assert not any(word.confidence or word.end - word.start for word in void.words)
+
+
 @pytest.mark.parametrize("length", [0, 50, 16000])
 def test_silence_has_none_of_its_words_and_speech_may_have_no_text(aligner, utterances, length):
     silence = aligner.samples(np.zeros(length, np.int16), 16000, "one two")

@@ -10,8 +10,10 @@ import pytest
 from orchestrator.corpus.data_dir import read_data_dir, write_data_dir
 from orchestrator.errors import KorchError
 from orchestrator.experiment.model_file import read_model, write_model
+from orchestrator.experiment.paths import Experiment
 from orchestrator.inference import Aligner, export_model
 from orchestrator.inference.alignment.boundaries import UNIT, Refiner
+from orchestrator.staleness.previous import set_aside
 from tests.workflow.project import Project
 
 KEPT, EXPORTED = "final.sounds.safetensors", "model.sounds.safetensors"
@@ -121,7 +123,12 @@ def test_borrowed_features_teach_for_as_long_as_they_are_the_same(tmp_path, monk
     assert Aligner(borrower).learn_sounds()
     project.run_here(target="features", feature_config="conf/mfcc_hires.conf")
     assert not Aligner(borrower).learn_sounds()
-    assert "exp/tiny, which lent its features, is gone or has others" in capfd.readouterr().err
+    assert "exp/tiny, which had its features, is gone or has others" in capfd.readouterr().err
+
+
+def test_replaced_training_learns_from_the_set_that_its_experiment_has(exp):
+    kept = set_aside(Experiment(exp), "a test")
+    assert np.array_equal(Aligner(kept).learn_sounds().sums, Aligner(exp).learn_sounds().sums)
 
 
 def test_a_model_of_ready_made_features_keeps_its_sounds_for_audio(exp, clips, tmp_path):
