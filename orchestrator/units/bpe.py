@@ -5,6 +5,7 @@ learning them needs sentencepiece.
 """
 
 import io
+import math
 from collections import Counter
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,8 +19,9 @@ from orchestrator.units import WORD_END, Spelling, TrainingText
 from orchestrator.units.alphabet import MAX_CHARACTERS, Characters, spell
 from orchestrator.units.lexicon import Lexicon
 
+# A small corpus cannot teach many pieces, so their number goes by the root of its words.
 # An experiment does not store this, so a change would outdate its model.
-_USUAL_SIZE = 256
+_PIECES_PER_ROOT, _FEWEST_PIECES = 0.15, 20
 _LONGEST_PIECE = 16
 # sentencepiece skips a line of over 4,192 bytes.
 _LONGEST_RUN = 1000
@@ -29,7 +31,11 @@ _FIRST_CODE = 0xF0000
 
 class BpeOptions(Section):
     vocab_size: int | None = option(
-        None, "input", "The most subword units, characters included. Unset: 256.", ge=2, le=MAX_CHARACTERS
+        None,
+        "input",
+        "The most subword units, characters included. Unset, it follows the training text.",
+        ge=2,
+        le=MAX_CHARACTERS,
     )
 
 
@@ -51,13 +57,15 @@ class Bpe(Characters):
             parts = (piece.partition(WORD_END) for piece in filter(_is_piece, text.inherited))
             pieces = {recase(letters, base.case or "keep", base.turkic) + end for letters, end, _ in parts}
             return replace(spelling, learnt=sorted(pieces))
-        size, least = BpeOptions.of(options).vocab_size or _USUAL_SIZE, len(spelling.alphabet) + 1
+        counts = Counter(chain.from_iterable(each.words for each in text.utterances))
+        least = len(spelling.alphabet) + 1
+        usual = least + max(_FEWEST_PIECES, math.ceil(_PIECES_PER_ROOT * counts.total() ** 0.5))
+        size = BpeOptions.of(options).vocab_size or usual
         if size < least:
             raise KorchError(
                 f"vocab_size={size} is too small, as the characters and the end of a word are {least:,} "
                 "units already. Raise it, or set units=characters."
             )
-        counts = Counter(chain.from_iterable(each.words for each in text.utterances))
         spelt = spell(counts, spelling.alphabet, spelling.unspaced).pronunciations
         words = {ways[0]: counts[word] for word, ways in spelt.items() if word in counts}
         pieces = _learn(words, size - least)

@@ -48,7 +48,7 @@ def test_any_words_come_back_from_their_units(tmp_path, size, unspaced):
     ]
     lexicon = spelling_of(" ".join(words * 3), unspaced, vocab_size=size).lexicon(words)
     assert lexicon.pronunciations["[noise]"] == [("[noise]", "<space>")]
-    assert len(lexicon.units) <= (size or 256) and "▅▅<space>" in lexicon.units
+    assert len(lexicon.units) <= (size or 50) and "▅▅<space>" in lexicon.units
     labels = [lexicon.units.index(unit) + 1 for word in words for unit in lexicon.pronunciations[word][0]]
     scores = np.eye(len(lexicon.units) + 1, dtype=np.float32)[
         [each for label in labels for each in (label, 0)]
@@ -61,6 +61,12 @@ def test_a_size_with_no_room_for_pieces():
     assert spelling_of("ab ba", vocab_size=3).learnt == spelling_of("[noise]").learnt == []
     with pytest.raises(KorchError, match=r"vocab_size=2 is too small, .* are 3 units already"):
         spelling_of("ab ba", vocab_size=2)
+
+
+@pytest.mark.parametrize(("words", "pieces"), [(1000, 20), (40_000, 30), (160_000, 60)])
+def test_the_usual_size_follows_the_text(words, pieces):
+    text = " ".join(random.Random(0).choices([chr(0x100 + 2 * number + 1) for number in range(100)], k=words))
+    assert len(spelling_of(text).learnt) == pieces
 
 
 def test_the_order_of_the_text_settles_none_of_its_many_ties():
