@@ -104,7 +104,7 @@ def test_a_pass_reads_nothing_back(small):
 def test_a_broken_run_gives_the_same_bits_and_its_onnx_file_takes_any_length(project, small):
     own = {name: str(value) for name, value in small.items() if name != "model"}
     project.options |= {"model": small["model"], "model_options": own, "num_epochs": 1, "precision": "fp32"}
-    project.options |= {"search": "greedy", "lm_weights": None, "test": None}
+    project.options |= {"search": "greedy", "lm_weights": None, "test": None, **dict.fromkeys(own)}
     project.run_here()
     project.run_here(exp="exp/broken", exit_stage=1)
     project.run_here(exp="exp/broken", target="combine", model_options=None, **own)
