@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from operator import attrgetter
@@ -48,3 +49,8 @@ class Corpus:
     tests: dict[str, list[Utterance]] = field(default_factory=dict)
     lexicon: Path | None = None
     lm: Path | None = None
+
+
+def in_reading_order(utterances: Iterable[Utterance]) -> list[Utterance]:
+    """The segments of a recording go together and in order, so that it is piped or decoded once."""
+    return sorted(utterances, key=lambda each: (each.audio or "", each.segment or (), each.id))

@@ -11,7 +11,7 @@ import xxhash
 from orchestrator.base.files import atomic_writer
 from orchestrator.corpus.audio import AudioReader, estimate_total_seconds
 from orchestrator.corpus.sources import PipeError, is_pipe, run_pipe
-from orchestrator.corpus.utterance import Utterance
+from orchestrator.corpus.utterance import Utterance, in_reading_order
 from orchestrator.errors import InputError
 from orchestrator.features import layout
 from orchestrator.features.compute import Floats
@@ -95,8 +95,7 @@ def _store(
 
     reader = AudioReader(int(config["channel"]))
     computer = config.computer()
-    # The segments of a recording go together and in order, so that it is piped or decoded once.
-    for utterance in sorted(utterances, key=lambda each: (each.audio or "", each.segment or (), each.id)):
+    for utterance in in_reading_order(utterances):
         if utterance.features:
             ready = _read_ready_made(utterance, MatrixLocation.parse(utterance.features))
             # Training reads in random order, so what a pipe gives is kept.

@@ -14,7 +14,7 @@ from orchestrator.base.console import say, warn
 from orchestrator.base.tensors import Array
 from orchestrator.base.wording import counted
 from orchestrator.corpus.audio import Audio, AudioReader, blocks_of_samples
-from orchestrator.corpus.utterance import Utterance
+from orchestrator.corpus.utterance import Utterance, in_reading_order
 from orchestrator.decode.dispatch import minibatches
 from orchestrator.decode.forward import check_dimension, run_network
 from orchestrator.decode.search import check_scores
@@ -199,8 +199,7 @@ class Aligner:
     def _hear_all(self, path: Path, utterances: Sequence[Utterance]) -> Iterator[_Heard]:
         """Clips are normalised by their speakers, as in training. A long silence would spoil that mean."""
         reader = AudioReader(int(self._config["channel"]))
-        # The segments of a recording go together, so that it is piped or decoded once.
-        by_audio = sorted(utterances, key=lambda each: (each.audio or "", each.segment or ()))
+        by_audio = in_reading_order(utterances)
         clips = [each for each in by_audio if each.features or is_clip(_blocks(reader, each)())]
         with tempfile.TemporaryDirectory(prefix="korch-") as scratch:
             rows: dict[str, int] = {}
